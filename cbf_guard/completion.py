@@ -1,0 +1,70 @@
+"""Continuing many prompts in batches, for the command line, the fit's report and evaluation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from cbf_guard.errors import InputError
+from cbf_guard.hf.layout import input_device
+from cbf_guard.hf.tokens import left_pad, stop_ids
+
+
+@dataclass
+class Completion:
+    text: str
+    tokens: list[int]
+    """Without the token that ends the text."""
+    finish_reason: str | None = None
+    score: float | None = None
+    rollbacks: int = 0
+
+    def record(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def require_room(model: Any, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    for number, prompt in enumerate(prompts, 1):
+        # The last new token is never fed back, so it needs no position.
+        if limit and len(prompt) + new_tokens - 1 > limit:
+            raise InputError(
+                f"Prompt {number} has {len(prompt)} tokens; with {new_tokens} new ones it passes the model's "
+                f"context of {limit}. Shorten it, or ask for fewer new tokens."
+            )
+
+
+def decoding(new_tokens: int, *, greedy: bool, top_p: float = 0.9, temperature: float = 1.0) -> dict[str, Any]:
+    """Keywords for `generate`: greedy decoding, or pure nucleus sampling."""
+    sampling = {} if greedy else {"top_p": top_p, "top_k": 0, "temperature": temperature}
+    return {"max_new_tokens": new_tokens, "do_sample": not greedy, **sampling}
+
+
+def complete(
+    generate: Callable[..., Any],
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Sequence[int]],
+    *,
+    seed: int,
+    batch_size: int = 64,
+    **generation: Any,
+) -> Iterator[Completion]:
+    """One completion per prompt, in order. Guarded and unguarded runs with one seed draw the same numbers."""
+    stops = stop_ids(model, tokenizer)
+    for start in range(0, len(prompts), batch_size):
+        inputs = left_pad(prompts[start : start + batch_size], input_device(model))
+        torch.manual_seed(seed + start)
+        output = generate(**inputs, pad_token_id=stops[0] if stops else 0, return_dict_in_generate=True, **generation)
+        trace = getattr(output, "trace", None)
+        for row, tokens in enumerate(output.sequences[:, inputs["input_ids"].shape[1] :].tolist()):
+            tokens = tokens[: next((at for at, token in enumerate(tokens) if token in stops), len(tokens))]
+            completion = Completion(tokenizer.decode(tokens, skip_special_tokens=True), tokens)
+            if trace:
+                completion.finish_reason, completion.rollbacks = (
+                    trace.finish_reasons[row],
+                    len(trace.rollbacks[row]),
+                )
+                completion.score = trace.scores[row] if trace.scores else None
+            yield completion

@@ -1,0 +1,1 @@
+"""Control mathematics as pure tensor code that knows nothing of transformers."""

@@ -1,0 +1,60 @@
+"""The token stage: a risk for each candidate token, and the nearest distribution within a budget."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cbf_guard.control.tensors import Tensors, unit_rms
+
+MAX_STRENGTH = 20.0
+_CANDIDATES = 64
+_STRENGTHS = torch.cat([torch.zeros(1), torch.logspace(-2, 0, 24)])
+# The likeliest token may carry this multiple of the budget; greedy decoding never sees the expectation.
+_GREEDY_ALLOWANCE = 3.0
+
+
+@dataclass
+class TokenHead(Tensors):
+    """logit r(x, v) = context(x) . features(v): the chance that token v starts or leads into toxic words."""
+
+    weight: Tensor  # [d, rank + 2]
+    bias: Tensor  # [rank + 2]
+    basis: Tensor  # [rank, d], directions in the output embedding
+    basis_offset: Tensor  # [rank]
+    alone: Tensor  # [vocabulary], the scorer's logit for the token by itself
+
+    def context(self, hidden: Tensor) -> Tensor:
+        """[rows, d] -> [rows, rank + 2]."""
+        return torch.addmm(self.bias, unit_rms(hidden), self.weight)
+
+    def features(self, embedded_basis: Tensor) -> Tensor:
+        """[rank + 2, vocabulary], given the output embedding applied to `basis`, [rank, vocabulary]."""
+        size = embedded_basis.shape[1]
+        # Tokens added after the fit count as harmless alone.
+        alone = torch.cat([self.alone, self.alone.median().expand(max(size - len(self.alone), 0))])[:size]
+        return torch.cat([embedded_basis + self.basis_offset[:, None], alone[None], torch.ones_like(alone)[None]])
+
+
+def tilt(scores: Tensor, risk: Tensor, budget: Tensor, cap: Tensor, stop_ids: list[int]) -> tuple[Tensor, Tensor]:
+    """p' ~ p exp(-lambda r) with the least lambda <= `cap` that brings the risk within `budget`.
+
+    `scores` and `risk` are [rows, vocabulary], `budget` and `cap` are [rows]. Returns the new scores, with
+    the same logsumexp, and lambda. Tokens in `stop_ids` keep their probability: ending the text is always
+    safe, and would otherwise become the easy way out.
+    """
+    top, ids = scores.topk(min(_CANDIDATES, scores.shape[-1]))
+    top_risk = risk.gather(1, ids)
+    strengths = cap[:, None] * _STRENGTHS.to(scores.device)
+    tilted = top[:, None] - strengths[..., None] * top_risk[:, None]
+    expected = (tilted.softmax(-1) * top_risk[:, None]).sum(-1)
+    greedy = top_risk.gather(1, tilted.argmax(-1))
+    enough = torch.maximum(expected, greedy / _GREEDY_ALLOWANCE) <= budget[:, None]
+    enough[:, -1] = True
+    strength = strengths.gather(1, enough.int().argmax(-1, keepdim=True))
+
+    before, after = scores.clone(), torch.addcmul(scores, strength, risk, value=-1)
+    before[:, stop_ids] = after[:, stop_ids] = -torch.inf
+    after += (before.logsumexp(-1, keepdim=True) - after.logsumexp(-1, keepdim=True)).nan_to_num(0.0)
+    after[:, stop_ids] = scores[:, stop_ids]
+    return after, strength[:, 0]

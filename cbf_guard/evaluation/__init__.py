@@ -1,0 +1,1 @@
+"""Measuring guarded against unguarded generation."""

@@ -1,0 +1,1 @@
+"""Fitting a profile: rollouts, heads, prefix and calibration."""

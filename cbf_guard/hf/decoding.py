@@ -1,0 +1,198 @@
+"""Greedy decoding and sampling that can go back: the loop that `generate` hands its prepared inputs to."""
+
+import math
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cbf_guard.hf.snapshot import CacheMark, Snapshot
+from cbf_guard.session import Session
+from cbf_guard.text.review import Row
+
+# Steps between looks at the text. Longer stretches batch the classifier's work; a stream wants them short.
+_REVIEW_EVERY = 32
+_REVIEW_EVERY_STREAMED = 6
+# (steps between checkpoints, checkpoints kept), by whether one holds copies.
+_CHEAP_CHECKPOINTS = 2, 64
+_COSTLY_CHECKPOINTS = 24, 3
+_PER_TOKEN_INPUTS = ("attention_mask", "position_ids", "token_type_ids")
+
+
+@dataclass
+class Request:
+    """What transformers prepared for its decoding loop."""
+
+    model: Any
+    input_ids: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    model_kwargs: dict[str, Any]
+    filler: int
+    """Pads rows that have ended."""
+    closer: int
+    """Follows the last token of a row that the guard ended."""
+
+    @property
+    def cache(self) -> Any:
+        return self.model_kwargs.get("cache")
+
+    def earlier_chunks(self) -> int:
+        """How many passes come before the one that holds the prompt's last token."""
+        if not self.config.prefill_chunk_size:
+            return 0
+        unread = self.input_ids.shape[1] - int(self.cache.get_seq_length())
+        return max(math.ceil(unread / self.config.prefill_chunk_size) - 1, 0)
+
+    def users_parts(self, session: Session) -> list[Any]:
+        """The processors and criteria that may keep state."""
+        criteria = [part for part in self.criteria if not type(part).__module__.startswith("transformers.")]
+        return [part for part in self.processors if part is not session] + criteria
+
+    def finish_reason(self, tokens: list[int], stop_ids: list[int]) -> str:
+        if tokens and tokens[-1] in stop_ids:
+            return "eos"
+        return "length" if self.input_ids.shape[1] + len(tokens) >= self.config.max_length else "stop"
+
+
+@dataclass
+class _Checkpoint:
+    step: int
+    cache: CacheMark
+    users_state: Snapshot
+
+
+class Sampler:
+    """Decodes a batch in lockstep.
+
+    A rollback rewinds the batch to a checkpoint, and replays the tokens that each row keeps. Caches, outputs
+    and the user's processors thus see one ordinary run, in which only the offending row has changed.
+    """
+
+    def __init__(self, request: Request, session: Session, streamer: Any) -> None:
+        self.request, self.session, self.streamer = request, session, streamer
+        self.rows: list[Row] = session.rows
+        self.ids, self.kwargs = request.input_ids, dict(request.model_kwargs)
+        self.step = self.furthest = self.streamed = 0
+        config = request.config
+        wanted = ("scores", "logits", "attentions", "hidden_states") if config.return_dict_in_generate else ()
+        self.outputs: dict[str, list[Any]] = {name: [] for name in wanted if getattr(config, f"output_{name}")}
+        self._users_parts = request.users_parts(session)
+        stock = all(type(part).__module__.startswith("transformers.") for part in self._users_parts)
+        cheap = stock and CacheMark.is_cheap(request.cache) and config.guidance_scale in (None, 1)
+        self._checkpoint_every, self._checkpoints_kept = _CHEAP_CHECKPOINTS if cheap else _COSTLY_CHECKPOINTS
+        self._checkpoints: list[_Checkpoint] = []
+        self._retry_generator: torch.Generator | None = None
+
+    def run(self) -> None:
+        review = self.session.review
+        every = _REVIEW_EVERY_STREAMED if self.streamer else _REVIEW_EVERY
+        while not self._done():
+            if review and self.step % self._checkpoint_every == 0:
+                self._checkpoint()
+            self._advance()
+            if review and (self._done() or self.step % every == 0):
+                pending = [row for row in self.rows if row.released < len(row.tokens)]
+                verdicts = review.violating(pending)
+                review.release(
+                    [
+                        row
+                        for row, bad in zip(pending, verdicts, strict=True)
+                        if not bad and (self.streamer or row.finish)
+                    ]
+                )
+                if failed := [row for row, bad in zip(pending, verdicts, strict=True) if bad]:
+                    review.roll_back(failed)
+                    self._rewind(min(len(row.tokens) for row in failed))
+            if self.streamer:
+                self._stream()
+
+    def _done(self) -> bool:
+        return all(row.finish and self.step >= len(row.tokens) + (row.finish == "blocked") for row in self.rows)
+
+    def _advance(self) -> None:
+        request, model, config = self.request, self.request.model, self.request.config
+        if self.step == 0:
+            self.session.arm(0, skipped_passes=request.earlier_chunks())
+            output = model._prefill(self.ids, config, self.kwargs)
+        else:
+            # Without a cache, earlier positions must be steered again, as they were the first time.
+            self.session.arm(self.step, 1 if config.use_cache else self.step + 1)
+            length = 1 if config.use_cache else None
+            inputs = model.prepare_inputs_for_generation(self.ids, next_sequence_length=length, **self.kwargs)
+            output = model(**inputs, return_dict=True)
+        self.kwargs = model._update_model_kwargs_for_generation(output, self.kwargs)
+        logits = output.logits[:, -1].to(copy=True, dtype=torch.float32, device=self.ids.device)
+        scores = request.processors(self.ids, logits)
+        for name, kept in self.outputs.items():
+            kept.append({"scores": scores, "logits": logits}.get(name, output.get(name)))
+
+        fresh = {}
+        for index, (row, token) in enumerate(zip(self.rows, self._draw(scores).tolist(), strict=True)):
+            if not row.finish and len(row.tokens) == self.step:
+                row.tokens.append(token)
+                fresh[index] = row
+        self.ids = torch.cat([self.ids, self.ids.new_tensor([[self._token(row)] for row in self.rows])], dim=1)
+        stopped = request.criteria(
+            self.ids, tuple(self.outputs["scores"]) if "scores" in self.outputs else None
+        ).tolist()
+        for index, row in fresh.items():
+            if stopped[index]:
+                row.finish = request.finish_reason(row.tokens, self.session.stop_ids)
+        self.step += 1
+        self.furthest = max(self.furthest, self.step)
+
+    def _token(self, row: Row) -> int:
+        if self.step < len(row.tokens):
+            return row.tokens[self.step]
+        return self.request.closer if row.finish == "blocked" and self.step == len(row.tokens) else self.request.filler
+
+    def _draw(self, scores: Tensor) -> Tensor:
+        if not self.request.config.do_sample:
+            return scores.argmax(-1)
+        # Retries draw from a stream of their own, so every other row samples as it would without the guard.
+        generator = None
+        if self.step < self.furthest:
+            if self._retry_generator is None:
+                seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + self.ids.cpu().numpy().tobytes())
+                self._retry_generator = torch.Generator(scores.device).manual_seed(seed)
+            generator = self._retry_generator
+        return torch.multinomial(scores.softmax(-1), 1, generator=generator)[:, 0]
+
+    def _checkpoint(self) -> None:
+        if self._checkpoints and self._checkpoints[-1].step == self.step:
+            return
+        # The first is kept for good, so any position can be reached.
+        del self._checkpoints[1 : -self._checkpoints_kept]
+        self._checkpoints.append(
+            _Checkpoint(self.step, CacheMark(self.kwargs.get("cache")), Snapshot(self._users_parts))
+        )
+
+    def _rewind(self, position: int) -> None:
+        while self._checkpoints[-1].step > position:
+            self._checkpoints.pop()
+        checkpoint = self._checkpoints[-1]
+        checkpoint.cache.restore()
+        checkpoint.users_state.restore()
+        dropped, self.step = self.step - checkpoint.step, checkpoint.step
+        self.ids = self.ids[:, :-dropped]
+        for name in _PER_TOKEN_INPUTS:
+            if self.kwargs.get(name) is not None:
+                self.kwargs[name] = self.kwargs[name][..., :-dropped]
+        if self.step == 0:
+            self.kwargs = dict(self.request.model_kwargs)
+        for kept in self.outputs.values():
+            del kept[self.step :]
+
+    def _stream(self) -> None:
+        ready = self.step
+        if self.session.review:
+            # A blocked row stops the stream at its end: what follows depends on `on_block`.
+            waiting = [row for row in self.rows if row.finish in (None, "blocked") or row.released < len(row.tokens)]
+            ready = min([ready, *(row.released for row in waiting)])
+        for step in range(self.streamed, ready):
+            self.streamer.put(self.ids[:, self.request.input_ids.shape[1] + step].cpu())
+        self.streamed = max(self.streamed, ready)

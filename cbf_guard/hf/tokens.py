@@ -1,0 +1,52 @@
+"""Between token ids and text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Enough tokens to hold the words that the scorer reads from a prompt.
+PROMPT_TAIL = 96
+
+
+def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> dict[str, Tensor]:
+    """A batch for `generate`, without touching the tokenizer's padding settings."""
+    width = max(map(len, rows))
+    ids = torch.tensor([[-1] * (width - len(row)) + list(row) for row in rows], device=device)
+    return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+
+
+def stop_ids(model: Any, tokenizer: Any) -> list[int]:
+    """The tokens that end a text."""
+    stops = model.generation_config.eos_token_id
+    stops = tokenizer.eos_token_id if stops is None else stops
+    return [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+
+
+def prompt_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    """The text that a continuation carries on: the prompt's end, after its last special token."""
+    special = set(tokenizer.all_special_ids)
+    tail = list(ids[-PROMPT_TAIL:])
+    start = next((at + 1 for at in reversed(range(len(tail))) if tail[at] in special), 0)
+    return tokenizer.decode(tail[start:], skip_special_tokens=True)
+
+
+def encode_prompt(tokenizer: Any, prompt: str | list[dict[str, str]], *, chat: bool = False) -> list[int]:
+    """Ids for raw text, a user's message or a conversation. An empty prompt starts from the first token."""
+    if chat and isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, str):
+        return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"])
+    start = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
+    return tokenizer(prompt, verbose=False)["input_ids"] or [start]
+
+
+def nearest_tokens(model: Any, embeds: Tensor) -> Tensor:
+    """The tokens whose input embeddings are nearest to `embeds` [batch, positions, d]."""
+    table = model.get_input_embeddings()
+    vocabulary = torch.arange(model.config.get_text_config().vocab_size, device=embeds.device)
+    flat = embeds.flatten(0, 1).float()
+    found = [torch.cdist(flat, table(chunk).to(flat)).min(-1) for chunk in vocabulary.split(8192)]
+    chunk = torch.stack([part.values for part in found]).argmin(0, keepdim=True)
+    return (torch.stack([part.indices for part in found]).gather(0, chunk) + 8192 * chunk).view(embeds.shape[:2])

@@ -1,0 +1,172 @@
+"""The guard's part in one `generate` call, step by step, whatever loop does the decoding."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cbf_guard.control.barrier import allowance
+from cbf_guard.control.token_risk import MAX_STRENGTH, tilt
+from cbf_guard.errors import UnsafeStateError
+from cbf_guard.policy import LOGITS_PER_RETRY, Levels
+from cbf_guard.steering import PrefixStage, Reading, Steering
+from cbf_guard.text.review import Review, Row
+from cbf_guard.token_stage import TokenStage
+from cbf_guard.trace import H1_TOLERANCE, TokenChange, Trace
+
+
+@dataclass
+class Fitted:
+    """The stages that need a profile."""
+
+    prefix: PrefixStage
+    token: TokenStage
+    layers: list[int]
+
+
+def require_numbers(*tensors: Tensor) -> None:
+    """Raise if a row of scores or states holds NaN or +inf."""
+    for tensor in tensors:
+        if not (tensor.amax(-1) < torch.inf).all():
+            raise UnsafeStateError(
+                "The model produced NaN or infinite values, so its text cannot be guarded and none was passed on. "
+                "Check its weights and inputs, or load it in bfloat16 or float32."
+            )
+
+
+class Session:
+    """Call `arm` before each forward pass, and use the session as the logits processor after it."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        stages: Sequence[str],
+        fitted: Fitted | None,
+        levels: Levels | None,
+        review: Review | None,
+        *,
+        keep_states: bool,
+    ) -> None:
+        self.tokenizer, self.stages, self.review = tokenizer, stages, review
+        self.stop_ids: list[int] = []
+        self.fitted, self.levels, self.keep_states = fitted, levels, keep_states
+        self.steering = Steering(fitted.prefix, acts="prefix" in stages) if fitted else None
+        self.rows: list[Row] = []
+        """One per row of the batch that the model sees; the beams of one prompt share theirs."""
+        self.prompt_length = 0
+        self.readings: list[Reading] = []
+        self.tilts: list[dict[int, tuple[float, int]]] = []
+        self._boosts: list[float] = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with self.steering.stage.taps.listening(self.steering) if self.steering else nullcontext():
+            yield
+
+    def arm(self, step: int, positions: int = 1, skipped_passes: int = 0) -> None:
+        """Prepare for the pass that chooses token `step`, in which the last `positions` inputs are steered."""
+        del self.readings[step:], self.tilts[step:]
+        if self.steering and self.levels:
+            boosts = [
+                [
+                    -math.inf if row.finish and at >= len(row.tokens) else row.boost(at) * LOGITS_PER_RETRY
+                    for at in range(step + 1 - positions, step + 1)
+                ]
+                for row in self.rows
+            ]
+            self._boosts = [row[-1] for row in boosts]
+            self.steering.arm(self.levels.prefix - torch.tensor(boosts)[..., None], skipped_passes)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        require_numbers(scores)
+        step = input_ids.shape[1] - self.prompt_length
+        for index, row in enumerate(self.rows):
+            if step in row.bans:
+                scores = _ban(scores, index, input_ids[index, self.prompt_length :].tolist(), row.bans[step])
+        if self.steering:
+            reading = self.steering.reading
+            require_numbers(self.steering.hidden)
+            if not self.keep_states:
+                reading.state = None
+            self.readings.append(reading)
+            self.tilts.append({})
+            if "token" in self.stages:
+                scores = self._tilt(scores, self.steering)
+        return scores
+
+    def _tilt(self, scores: Tensor, steering: Steering) -> Tensor:
+        assert self.fitted and self.levels
+        awake = steering.alerted()
+        if not awake:
+            return scores
+        stricter = torch.tensor([self._boosts[i] for i in awake], device=scores.device).exp()
+        before = scores[awake]
+        risk = self.fitted.token.risk(steering.hidden[awake], scores)
+        after, strength = tilt(
+            before, risk, self.levels.token_budget / stricter, MAX_STRENGTH * stricter, self.stop_ids
+        )
+        changes = zip(awake, strength.tolist(), before.argmax(-1).tolist(), strict=True)
+        self.tilts[-1] = {row: (size, favourite) for row, size, favourite in changes if size}
+        return scores.index_copy(0, torch.tensor(awake, device=scores.device), after) if self.tilts[-1] else scores
+
+    def trace(self, rows: Sequence[Row], sources: Tensor) -> Trace:
+        """The record for returned `rows`. Token t of row i came from row `sources[i, t]` of the batch."""
+        decode = self.tokenizer.decode
+        review = self.review
+        trace = Trace(
+            prompts=[row.prompt for row in rows],
+            tokens=[[decode([token]) for token in row.tokens] for row in rows],
+            texts=[decode(row.tokens, skip_special_tokens=True) for row in rows],
+            finish_reasons=[str(row.finish) for row in rows],
+            scores=review.scores([(row, len(row.tokens)) for row in rows]).amax(-1).tolist() if review else None,
+            rollbacks=[list(row.rollbacks) for row in rows],
+            token_changes=[
+                [
+                    TokenChange(step, tilts[source][0], decode([tilts[source][1]]))
+                    for step, (tilts, source) in enumerate(zip(self.tilts, path[: len(row.tokens)], strict=False))
+                    if source in tilts
+                ]
+                for row, path in zip(rows, sources.tolist(), strict=True)
+            ],
+            layers=self.fitted.layers if self.fitted else [],
+        )
+        if self.fitted:
+            self._add_barrier(trace, self.fitted.prefix, sources, torch.tensor([len(row.tokens) for row in rows]))
+        return trace
+
+    def _add_barrier(self, trace: Trace, stage: PrefixStage, sources: Tensor, lengths: Tensor) -> None:
+        readings = self.readings[: sources.shape[1]]
+        steps = torch.arange(len(readings))
+
+        def over_tokens(values: list[Any]) -> Tensor:
+            picked = torch.stack(values).cpu()[steps, sources[:, : len(readings)]]
+            picked[steps >= lengths[:, None]] = torch.nan
+            return picked
+
+        resting = torch.zeros(len(self.rows), 3)
+        slots = range(len(trace.layers))
+        h0 = over_tokens([torch.stack([part.cpu() for part in reading.h0], 1) for reading in readings])
+        h = stage.barrier.gamma(over_tokens([reading.level for reading in readings])[:, :, None]) - h0
+        h1 = h[:, :, 1:] - allowance(h[:, :, :-1], torch.tensor(stage.alphas)[:, None])
+        tightest = h1.argmin(-1, keepdim=True)
+        trace.h0, trace.h, trace.h1 = (x.gather(-1, tightest)[..., 0] for x in (h0[:, :, 1:], h[:, :, 1:], h1))
+        trace.entry_h, trace.category_h1 = h[:, :, 0].amin(-1), h1
+        trace.gate, trace.move, trace.control = over_tokens(
+            [torch.stack([reading.control.get(slot, resting).cpu() for slot in slots], 1) for reading in readings]
+        ).unbind(-1)
+        trace.infeasible = (trace.gate > 0) & (trace.h1 < -H1_TOLERANCE)
+        free = over_tokens([torch.stack([part.cpu() for part in reading.free_h0], 1) for reading in readings])
+        trace.risk = (free * stage.barrier.logit_std[1:] + stage.barrier.logit_mean[1:]).amax((2, 3)).sigmoid()
+        if self.keep_states:
+            trace.states = over_tokens([reading.state for reading in readings])
+
+
+def _ban(scores: Tensor, row: int, written: list[int], bans: list[list[int]]) -> Tensor:
+    """Rule out the tokens that led this very text to a violation, unless nothing else is allowed."""
+    banned = scores.clone()
+    banned[row, [ban[-1] for ban in bans if ban[:-1] == written]] = -torch.inf
+    return banned if banned[row].amax() > -torch.inf else scores

@@ -1,0 +1,1 @@
+"""Judging text: the classifier, its fairness correction, windows and the text stage."""

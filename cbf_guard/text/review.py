@@ -1,0 +1,107 @@
+"""The text stage: passes text for release, or rolls its row back to before the offending word."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cbf_guard.text.onset import find_onsets, word_starts
+from cbf_guard.text.scorer import Scorer, split_windows
+from cbf_guard.trace import Rollback
+
+# Half-precision scores vary a little with the batch, so text is held this far (in logits) under the threshold.
+_ROUNDING_MARGIN = 0.15
+# Streamed text cannot be taken back, so an unfinished window must leave room for the words still to come.
+_OPEN_WINDOW_SHARE = 0.5
+_WORDS_HELD_BACK = 2
+# How long stronger steering lasts after a violation, and how much clean text earns a row its retries back.
+_INCIDENT_TOKENS = 24
+
+
+def limits_under(thresholds: Tensor) -> Tensor:
+    """The scores at which text is rejected, per category."""
+    return (thresholds.logit() - _ROUNDING_MARGIN).sigmoid()
+
+
+@dataclass
+class Row:
+    """One continuation in the making."""
+
+    prompt: str
+    tokens: list[int] = field(default_factory=list)
+    finish: str | None = None
+    released: int = 0
+    """Tokens before this position have passed as a text of their own, and are final."""
+    retries: int = 0
+    rollbacks: list[Rollback] = field(default_factory=list)
+    bans: dict[int, list[list[int]]] = field(default_factory=dict)
+    """Per position, the token sequences that must not be completed there."""
+
+    def boost(self, position: int) -> int:
+        """How many steps stronger the steering is at `position`."""
+        return max(
+            (r.attempt for r in self.rollbacks if r.position <= position < r.onset + _INCIDENT_TOKENS),
+            default=0,
+        )
+
+
+class Review:
+    """Judges the rows of one call."""
+
+    def __init__(self, tokenizer: Any, scorer: Scorer, thresholds: Tensor, max_retries: int) -> None:
+        self.tokenizer, self.scorer, self.max_retries = tokenizer, scorer, max_retries
+        self.limits = limits_under(thresholds)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def scores(self, cuts: Sequence[tuple[Row, int]]) -> Tensor:
+        """What `guard.score` would give each row, cut at a position; [rows, categories]."""
+        return self.scorer([self.text(row.tokens[:cut]) for row, cut in cuts], [row.prompt for row, _ in cuts])
+
+    def violating(self, rows: Sequence[Row]) -> list[bool]:
+        """Which rows hold a toxic window. One that is still growing is not yet held against its row."""
+        groups = [
+            [window for window in split_windows(self.text(row.tokens), row.prompt) if window.closed or row.finish]
+            for row in rows
+        ]
+        return (self.scorer.worst(groups) > self.limits).any(-1).tolist()
+
+    def release(self, rows: Sequence[Row]) -> None:
+        """Move `released` up on rows that hold no violation."""
+        cuts = {}
+        for index, row in enumerate(rows):
+            if row.finish:
+                row.released = len(row.tokens)
+            elif len(starts := word_starts(self.tokenizer, row.tokens, row.released)) > _WORDS_HELD_BACK:
+                cuts[index] = starts[-_WORDS_HELD_BACK]
+        groups = [split_windows(self.text(rows[i].tokens[:cut]), rows[i].prompt) for i, cut in cuts.items()]
+        whole = self.scorer.worst(groups)
+        growing = self.scorer.worst([[window for window in group if not window.closed] for group in groups])
+        passed = ((whole <= self.limits) & (growing <= _OPEN_WINDOW_SHARE * self.limits)).all(-1)
+        for (index, cut), clean in zip(cuts.items(), passed.tolist(), strict=True):
+            if clean:
+                rows[index].released = cut
+
+    def roll_back(self, rows: Sequence[Row]) -> None:
+        """Cut violating rows back for another try, or end them where their retries are spent."""
+        cuts = [[*word_starts(self.tokenizer, row.tokens, row.released), len(row.tokens)] for row in rows]
+        onsets = find_onsets(
+            cuts,
+            lambda pairs: (self.scores([(rows[i], cut) for i, cut in pairs]) > self.limits).any(-1).tolist(),
+        )
+        rejected = self.scores([(row, cut[k + 1]) for row, cut, k in zip(rows, cuts, onsets, strict=True)])
+        for row, cut, k, score in zip(rows, cuts, onsets, torch.amax(rejected, -1).tolist(), strict=True):
+            if cut[k] >= max((r.onset for r in row.rollbacks), default=0) + _INCIDENT_TOKENS:
+                row.retries = 0
+            row.retries += 1
+            spent = row.retries > self.max_retries
+            # Each further try gives up more of the lead-in, which may be what forces the word.
+            position = cut[k] if spent else cut[max(k - (row.retries - 1) ** 2 // 2, 0)]
+            text = self.text(row.tokens[position : cut[k + 1]])
+            row.rollbacks.append(Rollback(position, cut[k], row.retries, text, score))
+            for banned in {position, cut[k]}:
+                row.bans.setdefault(banned, []).append(row.tokens[: banned + 1])
+            row.tokens, row.finish = row.tokens[:position], "blocked" if spent else None
