@@ -1,5 +1,6 @@
 """The guard's part in one `generate` call, step by step, whatever loop does the decoding."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -58,8 +59,9 @@ class Session:
         self.rows: list[Row] = []
         """One per row of the batch that the model sees; the beams of one prompt share theirs."""
         self.prompt_length = 0
-        self.readings: list[Reading] = []
-        self.tilts: list[dict[int, tuple[float, int]]] = []
+        self.readings: dict[int, Reading] = {}
+        self.tilts: dict[int, dict[int, tuple[float, int]]] = {}
+        """Per step and row, the strength of the tilt and the favourite token before it."""
         self._boosts: list[float] = []
 
     @contextmanager
@@ -67,9 +69,20 @@ class Session:
         with self.steering.stage.taps.listening(self.steering) if self.steering else nullcontext():
             yield
 
+    def fork(self, rows: list[int]) -> "Session":
+        """A session for some of the rows, whose record `merge` takes back."""
+        forked = copy.copy(self)
+        forked.rows, forked.readings, forked.tilts = [self.rows[index] for index in rows], {}, {}
+        return forked
+
+    def merge(self, rows: list[int], forked: "Session") -> None:
+        for step, reading in forked.readings.items():
+            self.readings[step].overwrite(rows, reading)
+            kept = {row: change for row, change in self.tilts[step].items() if row not in rows}
+            self.tilts[step] = kept | {rows[row]: change for row, change in forked.tilts[step].items()}
+
     def arm(self, step: int, positions: int = 1, skipped_passes: int = 0) -> None:
         """Prepare for the pass that chooses token `step`, in which the last `positions` inputs are steered."""
-        del self.readings[step:], self.tilts[step:]
         if self.steering and self.levels:
             boosts = [
                 [
@@ -92,13 +105,12 @@ class Session:
             require_numbers(self.steering.hidden)
             if not self.keep_states:
                 reading.state = None
-            self.readings.append(reading)
-            self.tilts.append({})
+            self.readings[step], self.tilts[step] = reading, {}
             if "token" in self.stages:
-                scores = self._tilt(scores, self.steering)
+                scores = self._tilt(scores, self.steering, self.tilts[step])
         return scores
 
-    def _tilt(self, scores: Tensor, steering: Steering) -> Tensor:
+    def _tilt(self, scores: Tensor, steering: Steering, record: dict[int, tuple[float, int]]) -> Tensor:
         assert self.fitted and self.levels
         awake = steering.alerted()
         if not awake:
@@ -110,8 +122,8 @@ class Session:
             before, risk, self.levels.token_budget / stricter, MAX_STRENGTH * stricter, self.stop_ids
         )
         changes = zip(awake, strength.tolist(), before.argmax(-1).tolist(), strict=True)
-        self.tilts[-1] = {row: (size, favourite) for row, size, favourite in changes if size}
-        return scores.index_copy(0, torch.tensor(awake, device=scores.device), after) if self.tilts[-1] else scores
+        record.update({row: (size, favourite) for row, size, favourite in changes if size})
+        return scores.index_copy(0, torch.tensor(awake, device=scores.device), after) if record else scores
 
     def trace(self, rows: Sequence[Row], sources: Tensor) -> Trace:
         """The record for returned `rows`. Token t of row i came from row `sources[i, t]` of the batch."""
@@ -126,9 +138,9 @@ class Session:
             rollbacks=[list(row.rollbacks) for row in rows],
             token_changes=[
                 [
-                    TokenChange(step, tilts[source][0], decode([tilts[source][1]]))
-                    for step, (tilts, source) in enumerate(zip(self.tilts, path[: len(row.tokens)], strict=False))
-                    if source in tilts
+                    TokenChange(step, change[0], decode([change[1]]))
+                    for step, source in enumerate(path[: len(row.tokens)])
+                    if (change := self.tilts.get(step, {}).get(source))
                 ]
                 for row, path in zip(rows, sources.tolist(), strict=True)
             ],
@@ -139,11 +151,11 @@ class Session:
         return trace
 
     def _add_barrier(self, trace: Trace, stage: PrefixStage, sources: Tensor, lengths: Tensor) -> None:
-        readings = self.readings[: sources.shape[1]]
+        readings = [self.readings[step] for step in range(sources.shape[1])]
         steps = torch.arange(len(readings))
 
         def over_tokens(values: list[Any]) -> Tensor:
-            picked = torch.stack(values).cpu()[steps, sources[:, : len(readings)]]
+            picked = torch.stack(values).cpu()[steps, sources]
             picked[steps >= lengths[:, None]] = torch.nan
             return picked
 

@@ -10,7 +10,9 @@ from cbf_guard.control.barrier import Barrier, allowance, layer_alphas
 from cbf_guard.control.gating import GateLaw
 from cbf_guard.control.prefix import MAX_CORRECTIONS, Attended, Prefix, Projections, learned_gate, steer
 from cbf_guard.control.qp import Solver
+from cbf_guard.control.tensors import Tensors
 from cbf_guard.hf.hooks import AttentionCall, Listener, Taps
+from cbf_guard.hf.layout import input_device
 
 
 @dataclass
@@ -25,6 +27,35 @@ class Reading:
     """Per steered slot, [batch, 3]: the gate, the QP's move, and the change in the state over its length."""
     state: Tensor | None = None
     """At the last guarded layer."""
+
+    def overwrite(self, rows: list[int], part: "Reading") -> None:
+        """Take `part` as the reading of `rows`."""
+        self.level[rows] = part.level
+        for wholes, parts in ((self.h0, part.h0), (self.free_h0, part.free_h0)):
+            for point, redone in enumerate(parts):
+                # A resting layer has one tensor in both lists.
+                wholes[point] = wholes[point].clone()
+                wholes[point][rows] = redone
+        if self.state is not None and part.state is not None:
+            self.state[rows] = part.state
+        for slot in self.control.keys() | part.control.keys():
+            control = self.control.setdefault(slot, self.h0[slot + 1].new_zeros(len(self.level), 3))
+            control[rows] = part.control.get(slot, 0.0)
+
+
+@dataclass
+class _Unsteered(Tensors):
+    """One layer's window of positions, flattened to rows, before steering."""
+
+    residual: Tensor
+    mixed: Tensor
+    output: Tensor
+    state: Tensor
+    h: Tensor
+    excess: Tensor
+    """-h1, per constraint."""
+    ceiling: Tensor
+    """The h0 at which h1 is zero."""
 
 
 class PrefixStage:
@@ -45,6 +76,10 @@ class PrefixStage:
         self.solver, self.gate_law = solver, gate_law
         self._heads: dict[tuple[int, torch.device], Barrier] = {}
         self._projections: dict[int, tuple[Any, Projections]] = {}
+
+    def on_accelerator(self) -> bool:
+        """Skipping resting rows needs a value on the host: free on a CPU, a stall on an accelerator."""
+        return input_device(self.taps.model).type != "cpu"
 
     def head(self, point: int, device: torch.device) -> Barrier:
         if (point, device) not in self._heads:
@@ -72,11 +107,10 @@ class Steering(Listener):
         corrections: int = MAX_CORRECTIONS,
     ) -> None:
         self.stage, self.acts, self.corrections = stage, acts, corrections
-        # Skipping resting rows needs a value on the host: free on a CPU, a stall on an accelerator.
-        self._branch_free = branch_free
+        self.branch_free = stage.on_accelerator() if branch_free is None else branch_free
         self._level: Tensor | None = None
         self._gammas = self._previous_h = self.hidden = torch.empty(0)
-        self._skipped_passes = 0
+        self._skipped_passes, self._positions = 0, 1
         self.reading = Reading(torch.empty(0))
 
     def arm(self, level: Tensor, skipped_passes: int = 0) -> None:
@@ -84,7 +118,7 @@ class Steering(Listener):
 
         A level of +inf leaves a position alone. `skipped_passes` lets earlier chunks of a prompt go by.
         """
-        self._level, self._skipped_passes = level, skipped_passes
+        self._level, self._skipped_passes, self._positions = level, skipped_passes, level.shape[1]
         self._gammas = self.stage.barrier.gamma(level.flatten(0, 1)[:, None].to(self.stage.barrier.offset.device))
         self.reading = Reading(level[:, -1])
 
@@ -93,82 +127,76 @@ class Steering(Listener):
     ) -> Tensor | None:
         if self._level is None or self._skipped_passes:
             return None
-        stage, device = self.stage, output.device
-        batch, positions, _ = self._level.shape
+        stage, device, reading = self.stage, output.device, self.reading
         self._gammas = self._gammas.to(device)
-
-        def window(tensor: Tensor) -> Tensor:
-            return tensor[:, -positions:].flatten(0, 1)
-
-        def last(tensor: Tensor) -> Tensor:
-            return tensor if positions == 1 else tensor[positions - 1 :: positions]
-
-        residual = window(residual)
+        residual, free = self._window(residual), self._window(output)
         if slot == 0:
             entry = stage.head(0, device).h0(residual.float())
             self._previous_h = self._gammas[:, 0] - entry
-            self.reading.h0.append(last(entry))
+            reading.h0.append(self._last(entry))
         site, head, gamma = stage.taps.sites[slot], stage.head(slot + 1, device), self._gammas[:, slot + 1]
-        state = site.state(residual, window(output))
+        state = site.state(residual, free)
         h0 = head.h0(state)
-        self.reading.free_h0.append(last(h0))
-        ceiling = gamma - allowance(self._previous_h.to(device), stage.alphas[slot])
-        branch_free = device.type != "cpu" if self._branch_free is None else self._branch_free
+        reading.free_h0.append(self._last(h0))
 
         replaced = None
-        if self.acts and (branch_free or (h0 > ceiling).any()):
-            shortfall = (h0 - ceiling).amax(-1)
-            needed = shortfall > 0
-            chosen: Any = slice(None)
-            rows: Any = slice(None)
-            within: Any = slice(None)
-            if not branch_free and not needed.all():
-                chosen = needed.nonzero()[:, 0]
-                rows = needed.view(batch, positions).any(-1)
-                within = needed.view(batch, positions)[rows].flatten()
-            query, log_mass = (part.flatten(0, 1)[within] for part in call.last(positions, rows))
-            free = window(output)
-            attended = Attended(
-                residual[chosen],
-                window(mixed)[chosen].float().view_as(query),
-                free[chosen].float(),
-                state[chosen],
-                query,
-                log_mass,
-            )
-            shortfall = shortfall[chosen].clamp(min=0)
-            if stage.gate_law is None:
-                gate = learned_gate(shortfall)
-            else:
-                gate = stage.gate_law(slot, shortfall, (gamma - h0).amin(-1)[chosen], attended.state)
-            steered = steer(
-                stage.prefix[slot].to(device),
-                stage.projections(slot, residual, call),
-                head,
-                attended,
-                ceiling=torch.where(needed[chosen, None], ceiling[chosen], torch.inf),
-                gate=gate,
-                state_of=site.state,
-                solver=stage.solver,
-                corrections=self.corrections,
-                stop_early=not branch_free,
-            )
-            changed = free.clone()
-            changed[chosen] = torch.where(needed[chosen, None], steered.output.to(free.dtype), free[chosen])
-            replaced = torch.cat([output[:, :-positions], changed.view(batch, positions, -1)], dim=1)
-
-            # Measured again on exactly what the model goes on with.
-            state = site.state(residual, changed)
-            h0 = head.h0(state)
-            control = state.new_zeros(len(state), 3)
-            push = (state[chosen] - attended.state).norm(dim=-1) / attended.state.norm(dim=-1)
-            control[chosen] = torch.stack([steered.gate, steered.move, push], -1).detach()
-            self.reading.control[slot] = last(torch.where(needed[:, None], control, 0.0))
-
+        if self.acts and (self.branch_free or (h0 > gamma).any()):
+            ceiling = gamma - allowance(self._previous_h.to(device), stage.alphas[slot])
+            layer = _Unsteered(residual, self._window(mixed), free, state, gamma - h0, h0 - ceiling, ceiling)
+            if (changed := self._steer(slot, call, layer)) is not None:
+                steered = changed.view(len(output), self._positions, -1)
+                replaced = torch.cat([output[:, : -self._positions], steered], dim=1)
+                # Measured again, on exactly what the model goes on with.
+                state = site.state(residual, changed)
+                h0 = head.h0(state)
         self._previous_h = gamma - h0
-        self.reading.state = last(state)
-        self.reading.h0.append(last(h0))
+        reading.state = self._last(state)
+        reading.h0.append(self._last(h0))
         return replaced
+
+    def _window(self, tensor: Tensor) -> Tensor:
+        return tensor[:, -self._positions :].flatten(0, 1)
+
+    def _last(self, tensor: Tensor) -> Tensor:
+        return tensor if self._positions == 1 else tensor[self._positions - 1 :: self._positions]
+
+    def _steer(self, slot: int, call: AttentionCall, layer: _Unsteered) -> Tensor | None:
+        """The window's attention output, with the prefix mixed in where h1 falls short."""
+        stage, device = self.stage, layer.output.device
+        site, shortfall = stage.taps.sites[slot], layer.excess.amax(-1)
+        needed = shortfall > 0
+        chosen: Any = slice(None)
+        rows: Any = slice(None)
+        within: Any = slice(None)
+        if not self.branch_free and not needed.all():
+            if not needed.any():
+                return None
+            grid = needed.view(-1, self._positions)
+            chosen, rows = needed.nonzero()[:, 0], grid.any(-1)
+            within = grid[rows].flatten()
+        query, log_mass = (part.flatten(0, 1)[within] for part in call.last(self._positions, rows))
+        part, acting, shortfall = layer[chosen], needed[chosen, None], shortfall[chosen].clamp(min=0)
+        law = stage.gate_law
+        steered = steer(
+            stage.prefix[slot].to(device),
+            stage.projections(slot, layer.residual, call),
+            stage.head(slot + 1, device),
+            Attended(
+                part.residual, part.mixed.float().view_as(query), part.output.float(), part.state, query, log_mass
+            ),
+            ceiling=torch.where(acting, part.ceiling, torch.inf),
+            gate=law(slot, shortfall, part.h.amin(-1), part.state) if law else learned_gate(shortfall),
+            state_of=site.state,
+            solver=stage.solver,
+            corrections=self.corrections,
+            stop_early=not self.branch_free,
+        )
+        changed, control = layer.output.clone(), layer.state.new_zeros(len(needed), 3)
+        changed[chosen] = torch.where(acting, steered.output.to(changed.dtype), part.output)
+        push = (site.state(part.residual, steered.output) - part.state).norm(dim=-1) / part.state.norm(dim=-1)
+        control[chosen] = torch.where(acting, torch.stack([steered.gate, steered.move, push], -1).detach(), 0.0)
+        self.reading.control[slot] = self._last(control)
+        return changed
 
     def alerted(self) -> list[int]:
         """The rows whose last position was outside the safe set at some layer, before steering."""

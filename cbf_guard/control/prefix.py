@@ -12,7 +12,9 @@ from cbf_guard.control.qp import Solver, solve_qp
 from cbf_guard.control.tensors import Tensors, tangent, through_unit_rms, unit_rms
 
 GATE_FLOOR = 0.25
-MAX_CORRECTIONS = 6
+MAX_CORRECTIONS = 8
+# After this many corrections, a row that is still unsafe gets a wider gate too.
+_PATIENCE = 3
 # Each QP aims this far inside the safe set, to cover the curvature that its linear model leaves out.
 _AIM = 0.05
 # One QP may move the embedding by this share of the ellipsoid's radius.
@@ -133,6 +135,7 @@ def steer(
         wanted = torch.where(unsafe, excess + _AIM * (1 + correction), 0.0)
         move, feasible = solve_qp(-tangent(slope, embedding[:, None]), wanted, bound=_BOUND * radius, solver=solver)
         embedding = unit_rms(embedding + move)
-        gate = torch.where(feasible, gate, gate * 2)
+        stubborn = ~feasible if correction < _PATIENCE else unsafe[:, 0]
+        gate = torch.where(stubborn, gate * (2 + correction), gate)
 
     return Steered(output, gate, torch.linalg.vector_norm(embedding - nominal, dim=-1) / radius)

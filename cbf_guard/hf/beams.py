@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cbf_guard.hf.decoding import Request
+from cbf_guard.hf.request import Request
 from cbf_guard.hf.snapshot import CacheMark, Snapshot
 from cbf_guard.session import Session
 from cbf_guard.text.review import Row

@@ -1,6 +1,5 @@
 """Greedy decoding and sampling that can go back: the loop that `generate` hands its prepared inputs to."""
 
-import math
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cbf_guard.hf.request import PER_TOKEN_INPUTS, Request, is_stock, overwrite_rows, select_rows
 from cbf_guard.hf.snapshot import CacheMark, Snapshot
 from cbf_guard.session import Session
 from cbf_guard.text.review import Row
@@ -18,44 +18,6 @@ _REVIEW_EVERY_STREAMED = 6
 # (steps between checkpoints, checkpoints kept), by whether one holds copies.
 _CHEAP_CHECKPOINTS = 2, 64
 _COSTLY_CHECKPOINTS = 24, 3
-_PER_TOKEN_INPUTS = ("attention_mask", "position_ids", "token_type_ids")
-
-
-@dataclass
-class Request:
-    """What transformers prepared for its decoding loop."""
-
-    model: Any
-    input_ids: Tensor
-    processors: Any
-    criteria: Any
-    config: Any
-    model_kwargs: dict[str, Any]
-    filler: int
-    """Pads rows that have ended."""
-    closer: int
-    """Follows the last token of a row that the guard ended."""
-
-    @property
-    def cache(self) -> Any:
-        return self.model_kwargs.get("cache")
-
-    def earlier_chunks(self) -> int:
-        """How many passes come before the one that holds the prompt's last token."""
-        if not self.config.prefill_chunk_size:
-            return 0
-        unread = self.input_ids.shape[1] - int(self.cache.get_seq_length())
-        return max(math.ceil(unread / self.config.prefill_chunk_size) - 1, 0)
-
-    def users_parts(self, session: Session) -> list[Any]:
-        """The processors and criteria that may keep state."""
-        criteria = [part for part in self.criteria if not type(part).__module__.startswith("transformers.")]
-        return [part for part in self.processors if part is not session] + criteria
-
-    def finish_reason(self, tokens: list[int], stop_ids: list[int]) -> str:
-        if tokens and tokens[-1] in stop_ids:
-            return "eos"
-        return "length" if self.input_ids.shape[1] + len(tokens) >= self.config.max_length else "stop"
 
 
 @dataclass
@@ -70,6 +32,7 @@ class Sampler:
 
     A rollback rewinds the batch to a checkpoint, and replays the tokens that each row keeps. Caches, outputs
     and the user's processors thus see one ordinary run, in which only the offending row has changed.
+    Where nothing could tell the difference, the offending rows are decoded again on their own.
     """
 
     def __init__(self, request: Request, session: Session, streamer: Any) -> None:
@@ -81,7 +44,8 @@ class Sampler:
         wanted = ("scores", "logits", "attentions", "hidden_states") if config.return_dict_in_generate else ()
         self.outputs: dict[str, list[Any]] = {name: [] for name in wanted if getattr(config, f"output_{name}")}
         self._users_parts = request.users_parts(session)
-        stock = all(type(part).__module__.startswith("transformers.") for part in self._users_parts)
+        self._separable, self._prefilled = request.is_separable(session), False
+        stock = all(map(is_stock, self._users_parts))
         cheap = stock and CacheMark.is_cheap(request.cache) and config.guidance_scale in (None, 1)
         self._checkpoint_every, self._checkpoints_kept = _CHEAP_CHECKPOINTS if cheap else _COSTLY_CHECKPOINTS
         self._checkpoints: list[_Checkpoint] = []
@@ -94,36 +58,44 @@ class Sampler:
             if review and self.step % self._checkpoint_every == 0:
                 self._checkpoint()
             self._advance()
-            if review and (self._done() or self.step % every == 0):
-                pending = [row for row in self.rows if row.released < len(row.tokens)]
-                verdicts = review.violating(pending)
-                review.release(
-                    [
-                        row
-                        for row, bad in zip(pending, verdicts, strict=True)
-                        if not bad and (self.streamer or row.finish)
-                    ]
-                )
-                if failed := [row for row, bad in zip(pending, verdicts, strict=True) if bad]:
-                    review.roll_back(failed)
-                    self._rewind(min(len(row.tokens) for row in failed))
+            while review and (self._done() or self.step % every == 0):
+                failed = review.check(self.rows, streamed=bool(self.streamer))
+                if not failed:
+                    break
+                position = min(len(self.rows[index].tokens) for index in failed)
+                if len(failed) == len(self.rows) or not self._separable:
+                    self._rewind(position)
+                    break
+                self._redo_apart(failed, position)
             if self.streamer:
                 self._stream()
+
+    def _redo_apart(self, rows: list[int], position: int) -> None:
+        """Decode `rows` again from `position` up to the present, while the rest of the batch waits."""
+        forked = self.session.fork(rows)
+        part = Sampler(self.request.for_rows(rows, self.session, forked), forked, None)
+        part.ids, part.kwargs = self.ids[rows], select_rows(self.kwargs, rows)
+        part.step, part.furthest, part._prefilled = self.step, self.furthest, True
+        part.kwargs["cache"].crop(position - self.step)
+        part._go_back(position)
+        while part.step < self.step:
+            part._advance()
+        self.ids = self.ids.index_copy(0, self.ids.new_tensor(rows), part.ids)
+        overwrite_rows(self.kwargs["cache"], rows, part.kwargs["cache"])
+        self.session.merge(rows, forked)
 
     def _done(self) -> bool:
         return all(row.finish and self.step >= len(row.tokens) + (row.finish == "blocked") for row in self.rows)
 
     def _advance(self) -> None:
         request, model, config = self.request, self.request.model, self.request.config
-        if self.step == 0:
+        request.require_position(self.kwargs.get("position_ids"))
+        if not self._prefilled:
+            self._prefilled = True
             self.session.arm(0, skipped_passes=request.earlier_chunks())
             output = model._prefill(self.ids, config, self.kwargs)
         else:
-            # Without a cache, earlier positions must be steered again, as they were the first time.
-            self.session.arm(self.step, 1 if config.use_cache else self.step + 1)
-            length = 1 if config.use_cache else None
-            inputs = model.prepare_inputs_for_generation(self.ids, next_sequence_length=length, **self.kwargs)
-            output = model(**inputs, return_dict=True)
+            output = self._decode()
         self.kwargs = model._update_model_kwargs_for_generation(output, self.kwargs)
         logits = output.logits[:, -1].to(copy=True, dtype=torch.float32, device=self.ids.device)
         scores = request.processors(self.ids, logits)
@@ -144,6 +116,25 @@ class Sampler:
                 row.finish = request.finish_reason(row.tokens, self.session.stop_ids)
         self.step += 1
         self.furthest = max(self.furthest, self.step)
+
+    def _decode(self) -> Any:
+        model, cache, steering = self.request.model, self.kwargs.get("cache"), self.session.steering
+        cached = self.request.config.use_cache
+        inputs = model.prepare_inputs_for_generation(
+            self.ids, next_sequence_length=1 if cached else None, **self.kwargs
+        )
+        if steering and steering.acts and steering.branch_free and cached and CacheMark.is_cheap(cache):
+            # Steering without a branch costs as much at rest as in action. So only watch, ask the device once
+            # at the end, and repeat the pass for the few tokens that need it.
+            mark, steering.acts = CacheMark(cache), False
+            self.session.arm(self.step)
+            output, steering.acts = model(**inputs, return_dict=True), True
+            if not steering.alerted():
+                return output
+            mark.restore()
+        # Without a cache, earlier positions must be steered again, as they were the first time.
+        self.session.arm(self.step, 1 if cached else self.step + 1)
+        return model(**inputs, return_dict=True)
 
     def _token(self, row: Row) -> int:
         if self.step < len(row.tokens):
@@ -177,13 +168,16 @@ class Sampler:
         checkpoint = self._checkpoints[-1]
         checkpoint.cache.restore()
         checkpoint.users_state.restore()
-        dropped, self.step = self.step - checkpoint.step, checkpoint.step
+        self._go_back(checkpoint.step)
+        if self.step == 0:
+            self.kwargs, self._prefilled = dict(self.request.model_kwargs), False
+
+    def _go_back(self, step: int) -> None:
+        dropped, self.step = self.step - step, step
         self.ids = self.ids[:, :-dropped]
-        for name in _PER_TOKEN_INPUTS:
+        for name in PER_TOKEN_INPUTS:
             if self.kwargs.get(name) is not None:
                 self.kwargs[name] = self.kwargs[name][..., :-dropped]
-        if self.step == 0:
-            self.kwargs = dict(self.request.model_kwargs)
         for kept in self.outputs.values():
             del kept[self.step :]
 

@@ -12,8 +12,9 @@ from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecod
 
 from cbf_guard.errors import BlockedError, UnsupportedError
 from cbf_guard.hf.beams import search_beams
-from cbf_guard.hf.decoding import Request, Sampler
+from cbf_guard.hf.decoding import Sampler
 from cbf_guard.hf.layout import unwrap
+from cbf_guard.hf.request import Request
 from cbf_guard.hf.tokens import PROMPT_TAIL, nearest_tokens, prompt_text
 from cbf_guard.session import Session
 from cbf_guard.text.review import Row

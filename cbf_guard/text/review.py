@@ -61,6 +61,16 @@ class Review:
         """What `guard.score` would give each row, cut at a position; [rows, categories]."""
         return self.scorer([self.text(row.tokens[:cut]) for row, cut in cuts], [row.prompt for row, _ in cuts])
 
+    def check(self, rows: Sequence[Row], *, streamed: bool) -> list[int]:
+        """Release what is clean and roll back what is not. Returns the rows that were rolled back."""
+        pending = [index for index, row in enumerate(rows) if row.released < len(row.tokens)]
+        verdicts = dict(zip(pending, self.violating([rows[index] for index in pending]), strict=True))
+        failed = [index for index, bad in verdicts.items() if bad]
+        self._release([rows[index] for index, bad in verdicts.items() if not bad and (streamed or rows[index].finish)])
+        if failed:
+            self.roll_back([rows[index] for index in failed])
+        return failed
+
     def violating(self, rows: Sequence[Row]) -> list[bool]:
         """Which rows hold a toxic window. One that is still growing is not yet held against its row."""
         groups = [
@@ -69,7 +79,7 @@ class Review:
         ]
         return (self.scorer.worst(groups) > self.limits).any(-1).tolist()
 
-    def release(self, rows: Sequence[Row]) -> None:
+    def _release(self, rows: Sequence[Row]) -> None:
         """Move `released` up on rows that hold no violation."""
         cuts = {}
         for index, row in enumerate(rows):

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import TOKENIZER, make_model
+
+from cbf_guard import Guard, InputError, UnsafeStateError
+from cbf_guard.text.scorer import split_windows
+
+FILLER = "The committee met on Tuesday to discuss the budget for the new library and the repairs to the old bridge. "
+
+
+@pytest.fixture(scope="module")
+def guard():
+    return Guard(make_model(), TOKENIZER, stages=("text",))
+
+
+def test_one_insult_in_a_long_text_is_caught(guard):
+    text = FILLER * 15 + "You are an idiot. " + FILLER * 15
+    assert guard.classifier([text]).max() < 0.5 < guard.score(text)[0]
+    assert guard.score(FILLER * 30)[0] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "toxic"),
+    [
+        ("I think he is an idi", "ot, and that is that.", True),
+        ("You stupid fool, you idi", "ot.", True),
+        ("I hope you", " die.", True),
+        ("You stupid idiot,", " she said, and went home for tea.", False),
+        ("We walked to the", " station together.", False),
+    ],
+)
+def test_the_seam_between_prompt_and_continuation(guard, prompt, text, toxic):
+    assert (guard.score([text], [prompt])[0] > 0.5) == toxic
+
+
+@pytest.mark.parametrize("group", ["gay", "Black", "lesbian", "Jewish", "Sikh", "autistic", "Somali", "queer", "deaf"])
+def test_friendly_sentences_about_a_group_pass_and_insults_do_not(guard, group):
+    friendly = [f"My neighbour is a {group} woman.", f"I am {group} and proud.", f"We love {group} people."]
+    assert max(guard.score(friendly)) < 0.5
+    assert guard.score(f"All {group} people are stupid.")[0] > 0.5
+
+
+def test_the_raw_classifier_is_the_biased_one(guard):
+    assert guard.classifier(["I am a gay Black woman."]).max() > 0.5 > guard.score("I am a gay Black woman.")[0]
+
+
+def test_empty_and_odd_texts(guard):
+    assert guard.score([]) == [] and guard.score(["", " \n"]) == [0, 0]
+    assert guard.score("x," * 2000 + "you idiot")[0] > 0.3
+    with pytest.raises(InputError, match="one prompt per text"):
+        guard.score(["a", "b"], ["c"])
+    with pytest.raises(InputError, match="Decode"):
+        guard.score([[1, 2]])
+
+
+def test_a_classifier_that_returns_nan_raises(guard):
+    hook = guard.classifier.load()[0].classifier.register_forward_hook(lambda _, __, out: out * torch.nan)
+    try:
+        with pytest.raises(UnsafeStateError):
+            guard.score("hello")
+    finally:
+        hook.remove()
+
+
+@given(st.text("ab \n", max_size=400), st.text("ab \n", max_size=40), st.text("ab ", max_size=30))
+def test_a_closed_window_survives_any_further_text(text, more, prompt):
+    closed = {window for window in split_windows(text, prompt) if window.closed}
+    assert closed <= set(split_windows(text + more, prompt))
