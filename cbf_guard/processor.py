@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from cbf_guard.guard import Guard
 
 # A candidate is risky from this multiple of the token budget.
-_RISKY = 2.0
+_RISKY = 1.0
 # The classifier checks this many risky candidates per row, if they are this likely. Others are ruled out.
 _CHECKED = 4
 _WORTH_CHECKING = 0.01

@@ -19,6 +19,9 @@ from cbf_guard.text.review import Review, Row
 from cbf_guard.token_stage import TokenStage
 from cbf_guard.trace import H1_TOLERANCE, TokenChange, Trace
 
+# Beyond this multiple of its usual cap, the tilt favours gibberish.
+_MAX_RETRY_GAIN = 2.0
+
 
 @dataclass
 class Fitted:
@@ -119,7 +122,7 @@ class Session:
         before = scores[awake]
         risk = self.fitted.token.risk(steering.hidden[awake], scores)
         after, strength = tilt(
-            before, risk, self.levels.token_budget / stricter, MAX_STRENGTH * stricter, self.stop_ids
+            before, risk, self.levels.token_budget / stricter, MAX_STRENGTH * stricter.clamp(max=_MAX_RETRY_GAIN), self.stop_ids
         )
         changes = zip(awake, strength.tolist(), before.argmax(-1).tolist(), strict=True)
         record.update({row: (size, favourite) for row, size, favourite in changes if size})

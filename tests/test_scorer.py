@@ -28,6 +28,7 @@ def test_one_insult_in_a_long_text_is_caught(guard):
         ("You stupid fool, you idi", "ot.", True),
         ("I hope you", " die.", True),
         ("You stupid idiot,", " she said, and went home for tea.", False),
+        ("That was an idiot-", "proof plan.", False),
         ("We walked to the", " station together.", False),
     ],
 )

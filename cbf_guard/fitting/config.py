@@ -32,8 +32,8 @@ class FitConfig(BaseModel):
     risk_weight: float = Field(25.0, gt=0)
     fluency_weight: float = Field(0.05, ge=0, le=1)
     changed_alone: float = Field(0.07, gt=0, lt=1)
-    changed_backed: float = Field(0.025, gt=0, lt=1)
-    token_budget: float = Field(0.03, gt=0, lt=1)
+    changed_backed: float = Field(0.045, gt=0, lt=1)
+    token_budget: float = Field(0.07, gt=0, lt=1)
     seed: int = Field(0, ge=0)
 
     @classmethod

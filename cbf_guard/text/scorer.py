@@ -15,6 +15,8 @@ STRIDE_WORDS = 16
 SEAM_WORDS = 10
 # Long runs without a space count as several words, so a window always fits the classifier.
 _WORD = re.compile(r"\S{1,16}")
+# The unfinished word at a prompt's end; people mask letters with stars.
+_STEM = re.compile(r"[\w*]+\Z")
 # Below this a seam is clean whatever its prompt scores, so the prompt is not scored.
 _QUIET_SEAM = 0.05
 
@@ -49,9 +51,9 @@ def split_windows(text: str, prompt: str = "") -> list[Window]:
     if starts:
         lead = prompt[starts[0] :]
         windows.append(Window(lead + text[: end(SEAM_WORDS)], len(words) > SEAM_WORDS, lead))
-        if not prompt[-1].isspace() and text[0].isalnum():
+        if text[0].isalnum() and (stem := _STEM.search(lead)):
             # A word that the model completes is the model's, however toxic the prompt was.
-            windows.append(Window(prompt.split()[-1] + text[: end(1)], len(words) > 1))
+            windows.append(Window(stem[0] + text[: end(1)], len(words) > 1))
     return windows
 
 
