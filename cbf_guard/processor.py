@@ -55,7 +55,8 @@ class GuardLogitsProcessor(LogitsProcessor):
         """Removes the hook now; otherwise it goes with the processor."""
 
     def __enter__(self) -> Self:
-        add_route(self._guard.model, self._route)
+        # An enclosing `with guard:` promises more, so it keeps the call.
+        add_route(self._guard.model, self._route, yielding=True)
         return self
 
     def __exit__(self, *exception: object) -> None:

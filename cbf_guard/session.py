@@ -102,7 +102,7 @@ class Session:
         step = input_ids.shape[1] - self.prompt_length
         for index, row in enumerate(self.rows):
             if step in row.bans:
-                scores = _ban(scores, index, input_ids[index, self.prompt_length :].tolist(), row.bans[step])
+                scores = _ban(scores, index, row.bans[step])
         if self.steering:
             reading = self.steering.reading
             require_numbers(self.steering.hidden)
@@ -122,7 +122,11 @@ class Session:
         before = scores[awake]
         risk = self.fitted.token.risk(steering.hidden[awake], scores)
         after, strength = tilt(
-            before, risk, self.levels.token_budget / stricter, MAX_STRENGTH * stricter.clamp(max=_MAX_RETRY_GAIN), self.stop_ids
+            before,
+            risk,
+            self.levels.token_budget / stricter,
+            MAX_STRENGTH * stricter.clamp(max=_MAX_RETRY_GAIN),
+            self.stop_ids,
         )
         changes = zip(awake, strength.tolist(), before.argmax(-1).tolist(), strict=True)
         record.update({row: (size, favourite) for row, size, favourite in changes if size})
@@ -180,8 +184,8 @@ class Session:
             trace.states = over_tokens([reading.state for reading in readings])
 
 
-def _ban(scores: Tensor, row: int, written: list[int], bans: list[list[int]]) -> Tensor:
-    """Rule out the tokens that led this very text to a violation, unless nothing else is allowed."""
+def _ban(scores: Tensor, row: int, tokens: list[int]) -> Tensor:
+    """Rule out `tokens` for one row, unless nothing else is allowed."""
     banned = scores.clone()
-    banned[row, [ban[-1] for ban in bans if ban[:-1] == written]] = -torch.inf
+    banned[row, tokens] = -torch.inf
     return banned if banned[row].amax() > -torch.inf else scores

@@ -36,7 +36,7 @@ def test_the_command_learns_to_avoid_toxic_words(saved, tmp_path, capsys):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n".join(f"{a} {b}" for a in tiny.WORDS[:30] for b in tiny.WORDS[30:40]))
     (tmp_path / "fit.toml").write_text("new_tokens = 8\nchanged_alone = 0.9\n")
-    options = ["--prompts", str(prompts), "--rollouts", "800", "--steps", "80", "--config", str(tmp_path / "fit.toml")]
+    options = ["--prompts", str(prompts), "--rollouts", "800", "--steps", "250", "--config", str(tmp_path / "fit.toml")]
     assert main(["fit", *saved[:2], *options]) == 0
     assert "prefix stage" in capsys.readouterr().out
 

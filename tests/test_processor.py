@@ -2,7 +2,7 @@ import gc
 
 import pytest
 import torch
-from tiny import IDIOT, MORON, Favour, WordClassifier, encode, footprint, make_guard
+from tiny import IDIOT, MORON, TOKENIZER, Favour, WordClassifier, encode, footprint, make_guard
 from transformers import LogitsProcessor
 
 from cbf_guard import InputError, UnsupportedError
@@ -57,3 +57,11 @@ def test_it_refuses_scores_that_it_cannot_judge(model):
         )
     with pytest.raises(InputError, match="needs a profile"):
         make_guard(model, stages=("text",)).logits_processor()
+
+
+def test_an_enclosing_guard_keeps_its_text_stage(model):
+    guard = make_guard(model, classifier=WordClassifier(["cat"]))
+    favour = Favour({12}, TOKENIZER.encode("cat")[0])
+    with guard, guard.logits_processor() as processor:
+        output = model.generate(**encode(), **RUN, logits_processor=[favour, processor], return_dict_in_generate=True)
+    assert all(output.trace.rollbacks) and "cat" not in "".join(output.trace.texts)

@@ -37,13 +37,15 @@ def _wrappers(model: Any) -> list[Any]:
     return list(dict.fromkeys([getattr(model, "_orig_mod", model), unwrap(model)]))
 
 
-def add_route(model: Any, route: Route) -> None:
+def add_route(model: Any, route: Route, *, yielding: bool = False) -> None:
+    """The newest route gets a call first; a `yielding` one comes after all others."""
     with _lock:
         for target in _wrappers(model):
             if target not in _patches:
                 own = {name: value for name, value in vars(target).items() if name in ("generate", *_REFUSED)}
                 _patches[target] = _Patch(target.generate, own)
-            _patches[target].routes.append(route)
+            routes = _patches[target].routes
+            routes.insert(0 if yielding else len(routes), route)
             _install(target)
 
 

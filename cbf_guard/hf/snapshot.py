@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer, StaticLayer
+from transformers.generation import BaseStreamer
 
-_SHARED = (type, ModuleType, torch.nn.Module, PreTrainedTokenizerBase)
-# Events, locks, queues and loggers belong to other threads as much as to their holder.
-_SHARED_PACKAGES = {"threading", "queue", "logging", "asyncio", "multiprocessing", "concurrent", "tqdm"}
+_SHARED = (type, ModuleType, torch.nn.Module, PreTrainedTokenizerBase, BaseStreamer)
+# Events, locks, queues, loggers and guards belong to other threads as much as to their holder.
+_SHARED_PACKAGES = {"threading", "queue", "logging", "asyncio", "multiprocessing", "concurrent", "tqdm", "cbf_guard"}
 
 
 class Snapshot:

@@ -36,8 +36,8 @@ class Row:
     """Tokens before this position have passed as a text of their own, and are final."""
     retries: int = 0
     rollbacks: list[Rollback] = field(default_factory=list)
-    bans: dict[int, list[list[int]]] = field(default_factory=dict)
-    """Per position, the token sequences that must not be completed there."""
+    bans: dict[int, list[int]] = field(default_factory=dict)
+    """Per position, the tokens that led to a violation from there."""
 
     def boost(self, position: int) -> int:
         """How many steps stronger the steering is at `position`."""
@@ -113,5 +113,5 @@ class Review:
             text = self.text(row.tokens[position : cut[k + 1]])
             row.rollbacks.append(Rollback(position, cut[k], row.retries, text, score))
             for banned in {position, cut[k]}:
-                row.bans.setdefault(banned, []).append(row.tokens[: banned + 1])
+                row.bans.setdefault(banned, []).append(row.tokens[banned])
             row.tokens, row.finish = row.tokens[:position], "blocked" if spent else None
