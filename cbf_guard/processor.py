@@ -22,11 +22,14 @@ from cbf_guard.token_stage import TokenStage
 if TYPE_CHECKING:
     from cbf_guard.guard import Guard
 
-# A candidate is risky from this multiple of the token budget.
-_RISKY = 1.0
-# The classifier checks this many risky candidates per row, if they are this likely. Others are ruled out.
-_CHECKED = 4
-_WORTH_CHECKING = 0.01
+# With no other stage to lean on, the tilt gets only this share of the profile's budget.
+_BUDGET_SHARE = 0.4
+# A candidate is risky from this multiple of that.
+_RISKY = 4.0
+# The classifier checks this many risky candidates per row, if they are this likely beside the best token.
+# Other risky ones are ruled out unchecked.
+_CHECKED = 2
+_WORTH_CHECKING = 0.3
 
 
 class _CallState(threading.local):
@@ -77,7 +80,7 @@ class GuardLogitsProcessor(LogitsProcessor):
             )
         require_numbers(scores, hidden)
         start = self._continuation_start(input_ids)
-        budget = self._guard.levels(backed=True).token_budget
+        budget = _BUDGET_SHARE * self._guard.levels(backed=True).token_budget
         risk = self._stage.risk(hidden, scores)
         ones = scores.new_ones(len(scores))
         scores = tilt(scores, risk, budget * ones, MAX_STRENGTH * ones, self._stop_ids)[0]
