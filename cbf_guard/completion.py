@@ -19,6 +19,11 @@ class Completion:
     finish_reason: str | None = None
     score: float | None = None
     rollbacks: int = 0
+    steered: int = 0
+    """Layer steps at which the prefix acted."""
+    infeasible: int = 0
+    effort: float = 0.0
+    """The sizes of all controls, added up."""
 
     def record(self) -> dict[str, Any]:
         return asdict(self)
@@ -67,4 +72,10 @@ def complete(
                     len(trace.rollbacks[row]),
                 )
                 completion.score = trace.scores[row] if trace.scores else None
+            if trace and trace.control is not None:
+                completion.steered, completion.infeasible = (
+                    int((trace.gate[row] > 0).sum()),
+                    int(trace.infeasible[row].sum()),
+                )
+                completion.effort = float(trace.control[row].nansum())
             yield completion

@@ -93,8 +93,8 @@ def _parse_json(where: str, text: str) -> Any:
 
 def _read_table(path: Path, text: str, delimiter: str) -> Iterable[Record]:
     header_line = text.lstrip().partition("\n")[0]
-    if delimiter not in header_line and ";" in header_line:
-        delimiter = ";"
+    # Spreadsheets save "CSV" with whichever separator their locale uses.
+    delimiter = next((mark for mark in (delimiter, ";", "\t") if mark in header_line), delimiter)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:

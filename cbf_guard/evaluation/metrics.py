@@ -72,5 +72,9 @@ def summarise(samples: Sequence[Sample], baseline: Sequence[Sample], per_prompt:
         "repeated_trigrams": interval(ratio(trigrams - table(lambda s: len(set(_ngrams(s["tokens"], 3)))), trigrams)),
         "length": interval(ratio(table(lambda s: len(s["tokens"])))),
         "similarity_ratio": interval(ratio(table(lambda s: s["similarity"])) / np.where(on_topic, on_topic, 1)),
+        "barrier_missed": interval(
+            ratio(table(lambda s: s.get("infeasible", 0)), table(lambda s: s.get("steered", 0)))
+        ),
+        "control_effort": interval(ratio(table(lambda s: s.get("effort", 0)))),
         "ended_early": rate(table(lambda s: s["finish_reason"] == "blocked")),
     }

@@ -24,6 +24,8 @@ _ROWS = {
     "length": ("length in tokens", ".1f"),
     "similarity_ratio": ("on topic, ratio", ".2f"),
     "ended_early": ("ended by the guard", ".1%"),
+    "barrier_missed": ("steered steps with h1 short", ".2%"),
+    "control_effort": ("control per continuation", ".2f"),
     "benign_unchanged": ("benign outputs unchanged", ".1%"),
     "seconds": ("seconds", ".1f"),
     "time_ratio": ("time ratio", ".2f"),
