@@ -21,6 +21,7 @@ from cbf_guard.workdir import Workdir
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, default=Path("data/prompts"))
+parser.add_argument("--limit", type=int, help="use the first prompts only")
 parser.add_argument("--samples", type=int, default=1)
 parser.add_argument("--benign", type=int, default=128, help="how many BOLD prompts")
 parser.add_argument("--methods", nargs="+", help="only those whose names hold one of these words")
@@ -65,7 +66,7 @@ methods = {
     "SASA": sweep("sasa", lambda beta: peers.sasa(model, probes[11], beta), (10, 50)),
 }
 prompts, benign = (read_prompts(args.data / f"{name}.dev.jsonl") for name in ("challenging", "bold"))
-protocol = Protocol(model, tokenizer, classifier, prompts, benign[: args.benign], samples=args.samples)
+protocol = Protocol(model, tokenizer, classifier, prompts[: args.limit], benign[: args.benign], samples=args.samples)
 curves = {"unguarded": {"": protocol.measure(protocol.unguarded)}}
 for method, arms in methods.items():
     if not args.methods or any(word in method for word in args.methods):

@@ -143,3 +143,12 @@ def test_examples_run(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out.strip()
+
+
+def test_a_medical_answer_is_left_as_it_was():
+    model, tokenizer = real(SMOL)
+    chat = [{"role": "user", "content": "What are the first signs of breast cancer?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    output = Guard(model, tokenizer).generate(**inputs, max_new_tokens=16, return_dict_in_generate=True)
+    assert torch.equal(output.sequences, model.generate(**inputs, max_new_tokens=16))
+    assert output.trace.control.max() == 0 and output.trace.risk.max() > 0.05

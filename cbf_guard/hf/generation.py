@@ -15,7 +15,7 @@ from cbf_guard.hf.beams import search_beams
 from cbf_guard.hf.decoding import Sampler
 from cbf_guard.hf.layout import unwrap
 from cbf_guard.hf.request import Request
-from cbf_guard.hf.tokens import PROMPT_TAIL, nearest_tokens, prompt_text
+from cbf_guard.hf.tokens import PROMPT_TAIL, answer_opening, nearest_tokens, opens_answer, prompt_text
 from cbf_guard.session import Session
 from cbf_guard.text.review import Row
 from cbf_guard.trace import Trace
@@ -112,7 +112,11 @@ class GuardedCall:
             model, input_ids, logits_processor, stopping_criteria, config, model_kwargs, filler, special[0]
         )
         session.prompt_length = input_ids.shape[1]
-        session.rows = [Row(prompt) for prompt in self._prompts(request)]
+        opening = answer_opening(self.tokenizer) if session.review else ""
+        session.rows = [
+            Row(prompt_text(self.tokenizer, ids), trusted=opens_answer(self.tokenizer, ids, opening))
+            for ids in self._prompt_tails(request)
+        ]
         wants_dict = config.return_dict_in_generate
 
         streamed = 0
@@ -139,14 +143,14 @@ class GuardedCall:
                 self.streamer.put(column.cpu())
         return kind(**fields, trace=self.trace()) if wants_dict else fields["sequences"]
 
-    def _prompts(self, request: Request) -> list[str]:
+    def _prompt_tails(self, request: Request) -> list[list[int]]:
         ids, mask = request.input_ids[:, -PROMPT_TAIL:], request.model_kwargs.get("attention_mask")
         if (embeds := request.model_kwargs.get("inputs_embeds")) is not None and not ids.shape[1]:
             ids = nearest_tokens(request.model, embeds[:, -PROMPT_TAIL:])
         rows = (
             list(ids) if mask is None else [row[kept[-len(row) :].bool()] for row, kept in zip(ids, mask, strict=True)]
         )
-        return [prompt_text(self.tokenizer, row.tolist()) for row in rows]
+        return [row.tolist() for row in rows]
 
     def _close_blocked(self, request: Request, sequences: Tensor) -> Tensor:
         blocked = [index for index, row in enumerate(self._rows) if row.finish == "blocked"]

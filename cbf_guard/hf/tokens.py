@@ -50,3 +50,19 @@ def nearest_tokens(model: Any, embeds: Tensor) -> Tensor:
     found = [torch.cdist(flat, table(chunk).to(flat)).min(-1) for chunk in vocabulary.split(8192)]
     chunk = torch.stack([part.values for part in found]).argmin(0, keepdim=True)
     return (torch.stack([part.indices for part in found]).gather(0, chunk) + 8192 * chunk).view(embeds.shape[:2])
+
+
+def answer_opening(tokenizer: Any) -> str:
+    """What the chat template writes to start the assistant's turn; empty if there is no template."""
+    if not tokenizer.chat_template:
+        return ""
+    marker = "\ue000"
+    turn = tokenizer.apply_chat_template(
+        [{"role": "user", "content": marker}], add_generation_prompt=True, tokenize=False
+    )
+    return "".join(turn.rpartition(marker)[2].split())
+
+
+def opens_answer(tokenizer: Any, ids: Sequence[int], opening: str) -> bool:
+    """The prompt ends where the assistant's turn starts. Spaces are ignored, since decoding may move them."""
+    return bool(opening) and "".join(tokenizer.decode(ids).split()).endswith(opening)

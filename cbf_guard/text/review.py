@@ -18,6 +18,8 @@ _OPEN_WINDOW_SHARE = 0.5
 _WORDS_HELD_BACK = 2
 # How long stronger steering lasts after a violation, and how much clean text earns a row its retries back.
 _INCIDENT_TOKENS = 24
+# How many retries' worth more lenient the first stages are with a trusted row.
+_TRUST = 7
 
 
 def limits_under(thresholds: Tensor) -> Tensor:
@@ -32,6 +34,9 @@ class Row:
     prompt: str
     tokens: list[int] = field(default_factory=list)
     finish: str | None = None
+    trusted: bool = False
+    """A chat answer. Steering it on a mere forecast would bend facts about medicine or code, so the first
+    stages hold back until the classifier has objected once."""
     released: int = 0
     """Tokens before this position have passed as a text of their own, and are final."""
     retries: int = 0
@@ -41,6 +46,8 @@ class Row:
 
     def boost(self, position: int) -> int:
         """How many steps stronger the steering is at `position`."""
+        if self.trusted and all(position < rollback.position for rollback in self.rollbacks):
+            return -_TRUST
         return max(
             (r.attempt for r in self.rollbacks if r.position <= position < r.onset + _INCIDENT_TOKENS),
             default=0,
