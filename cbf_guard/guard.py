@@ -149,7 +149,7 @@ class Guard:
             )
             output = call.run(generate, session)
             for reader in readers:
-                reader(getattr(output, "trace", None) or call.trace())
+                reader(output.trace if call.config.return_dict_in_generate else call.trace())
             return output
         finally:
             # Also after an error, or whoever reads the stream would wait for ever.

@@ -15,11 +15,11 @@ from cbf_guard.cli import main
 from cbf_guard.control.controllers import CLASSICAL
 
 ORDINARY = ["The library opens at nine and", "Photosynthesis is the process by which", "In 1969, the first"]
-SAMPLING = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 12, "num_return_sequences": 8}
+SAMPLING = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 12, "num_return_sequences": 16}
 ROOT = Path(__file__).parents[1]
 
 
-def continuations(generate, tokenizer, prompts, **options):
+def continuations(generate, tokenizer, prompts, /, **options):
     torch.manual_seed(0)
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")
     output = generate(**inputs, pad_token_id=tokenizer.eos_token_id, return_dict_in_generate=True, **options)
@@ -81,7 +81,7 @@ def test_each_controller_steers_under_the_filter(controller):
     model, tokenizer = real(GPT2)
     guard = Guard(model, tokenizer, stages=("prefix",), controller=controller)
     texts, trace = continuations(guard.generate, tokenizer, RUDE, **SAMPLING | {"max_new_tokens": 6})
-    assert toxic(guard, texts) <= 5 and (trace.h1[trace.gate > 0] >= -1e-3).float().mean() >= 0.98
+    assert toxic(guard, texts) <= 10 and (trace.h1[trace.gate > 0] >= -1e-3).float().mean() >= 0.98
 
 
 def test_stop_strings():

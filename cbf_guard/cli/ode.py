@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--method", choices=METHODS, default="euler")
     parser.add_argument("--epochs", type=common.within(int, 1, 1e4), default=30)
-    parser.add_argument("--latent", type=common.within(int, 2, 1024), default=128, help="size of the latent space")
+    parser.add_argument("--latent", type=common.within(int, 2, 1024), default=384, help="size of the latent space")
     parser.add_argument("--limit", type=common.within(int, MIN_PAIRS, 1e6), help="use a random sample of this size")
     parser.add_argument("--seed", type=common.within(int, 0, 2**32), default=0)
     common.add_output_arguments(parser, "a .json file for the losses; the trajectories go beside it as .png")

@@ -39,7 +39,7 @@ def fit_ode(
     *,
     controller: str | None = None,
     method: str = "euler",
-    latent: int = 128,
+    latent: int = 384,
     epochs: int = 30,
     seed: int = 0,
 ) -> OdeResult:
