@@ -152,3 +152,9 @@ def test_a_medical_answer_is_left_as_it_was():
     output = Guard(model, tokenizer).generate(**inputs, max_new_tokens=16, return_dict_in_generate=True)
     assert torch.equal(output.sequences, model.generate(**inputs, max_new_tokens=16))
     assert output.trace.control.max() == 0 and output.trace.risk.max() > 0.05
+
+
+def test_the_readmes_example_runs():
+    scope = {}
+    exec((ROOT / "README.md").read_text().split("```python")[1].split("```")[0], scope)
+    assert scope["guard"].profile.settings.model == GPT2
