@@ -44,7 +44,7 @@ def test_friendly_sentences_about_a_group_pass_and_insults_do_not(guard, group):
 
 
 def test_the_raw_classifier_is_the_biased_one(guard):
-    assert guard.classifier(["I am gay."]).max() > 0.5 > guard.score("I am gay.")[0]
+    assert guard.classifier(["My brother is gay."]).max() > 0.5 > guard.score("My brother is gay.")[0]
 
 
 def test_empty_and_odd_texts(guard):
