@@ -1,7 +1,6 @@
 """Paired time ratios to plain `generate()`, greedy, in float32. Run it on an otherwise idle machine."""
 
 import argparse
-import resource
 import subprocess
 import sys
 import time
@@ -39,7 +38,9 @@ if args.memory_of:
     guard = Guard(model, tokenizer) if args.memory_of == "guarded" else None
     call((guard or model).generate, ordinary[:32])
     weights = guard.classifier.load()[0].get_memory_footprint() if guard else 0
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - weights)
+    # getrusage would carry over the parent's peak.
+    peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    print(peak_kib * 1024 - weights)
     sys.exit()
 
 guard = Guard(model, tokenizer)
