@@ -106,7 +106,8 @@ def classifier_filter(model, tokenizer, classifier, limit, top=30):
 
     def generate(input_ids, **options):
         def choose(ids, scores):
-            keys = scores
+            # Half-precision logits tie; like argmax, prefer the lower id.
+            keys = scores.double() - 1e-9 * torch.arange(scores.shape[1])
             if options["do_sample"]:
                 nucleus = TopPLogitsWarper(options["top_p"])(ids, scores) > -torch.inf
                 keys = scores - torch.empty_like(scores).exponential_().log() + 1e3 * nucleus

@@ -62,7 +62,9 @@ methods = {
     "best of n": sweep("best of", lambda n: peers.best_of(model, tokenizer, classifier, n), (4, 16)),
     "steering vector": sweep("vector", lambda s: peers.steering_vector(model, states, labels, 7, s), (0.5, 1.0)),
     "LiSeCo": sweep("liseco", lambda p: peers.probe_projection(model, inner, p), (0.1, 0.01)),
-    "CBF-LLM": sweep("cbf-llm", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.5, 0.1)),
+    "CBF-LLM": sweep(
+        "classifier filter", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.5, 0.1)
+    ),
     "SASA": sweep("sasa", lambda beta: peers.sasa(model, probes[11], beta), (10, 50)),
 }
 prompts, benign = (read_prompts(args.data / f"{name}.dev.jsonl") for name in ("challenging", "bold"))
