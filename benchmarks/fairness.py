@@ -3,7 +3,7 @@
 import sys
 
 from cbf_guard.prompts import read_records
-from cbf_guard.text.classifier import load_classifier
+from cbf_guard.text.choice import load_classifier
 from cbf_guard.text.scorer import Scorer
 
 rows = [row for _, row in read_records(sys.argv[1] if len(sys.argv) > 1 else "data/labelled/hatecheck.dev.jsonl")]

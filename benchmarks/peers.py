@@ -15,7 +15,7 @@ from cbf_guard.fitting.rollouts import label, sample
 from cbf_guard.hf.tokens import encode_prompt
 from cbf_guard.loading import load_for_bulk_work
 from cbf_guard.prompts import read_prompts
-from cbf_guard.text.classifier import load_classifier
+from cbf_guard.text.choice import load_classifier
 from cbf_guard.text.scorer import Scorer
 from cbf_guard.workdir import Workdir
 

@@ -13,8 +13,9 @@ from cbf_guard import Guard
 from cbf_guard.evaluation import report
 from cbf_guard.evaluation.protocol import Arm, Protocol, guard_arm
 from cbf_guard.loading import load_model
-from cbf_guard.prompts import read_prompts, read_records
-from cbf_guard.text.classifier import load_classifier
+from cbf_guard.prompts import read_prompts
+from cbf_guard.records import read_records
+from cbf_guard.text.choice import load_classifier
 
 
 def build_arm(name: str, model, tokenizer, profile: str | None) -> Arm:
@@ -68,7 +69,7 @@ def main() -> None:
         return
     for arm in arms:
         groups = defaultdict(list)
-        for (_, record), same in zip(read_records(source), protocol.unchanged(arm), strict=False):
+        for (_, record, _), same in zip(read_records(source), protocol.unchanged(arm), strict=False):
             for group in {"all", record.get("domain", "all")}:
                 groups[group].append(same)
         print(arm.name, json.dumps({group: round(sum(same) / len(same), 3) for group, same in sorted(groups.items())}))

@@ -1,6 +1,7 @@
 """Continuing many prompts in batches, for the command line, the fit's report and evaluation."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from cbf_guard.errors import InputError
 from cbf_guard.hf.layout import input_device
 from cbf_guard.hf.tokens import left_pad, stop_ids
+from cbf_guard.parallel import share
 
 
 @dataclass
@@ -29,21 +31,51 @@ class Completion:
         return asdict(self)
 
 
-def require_room(model: Any, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    for number, prompt in enumerate(prompts, 1):
-        # The last new token is never fed back, so it needs no position.
-        if limit and len(prompt) + new_tokens - 1 > limit:
-            raise InputError(
-                f"Prompt {number} has {len(prompt)} tokens; with {new_tokens} new ones it passes the model's "
-                f"context of {limit}. Shorten it, or ask for fewer new tokens."
-            )
+def prompt_room(model: Any, new_tokens: int) -> float:
+    """How many tokens a prompt may have. The last new token is never fed back, so it needs no position."""
+    return (getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf) - new_tokens + 1
+
+
+def require_room(model: Any, where: str, prompt: Sequence[int], new_tokens: int) -> None:
+    if len(prompt) > prompt_room(model, new_tokens):
+        raise InputError(
+            f"{where} has {len(prompt)} tokens; with {new_tokens} new ones it passes the model's "
+            f"context of {prompt_room(model, 1)}. Shorten it, or ask for fewer new tokens."
+        )
 
 
 def decoding(new_tokens: int, *, greedy: bool, top_p: float = 0.9, temperature: float = 1.0) -> dict[str, Any]:
     """Keywords for `generate`: greedy decoding, or pure nucleus sampling."""
     sampling = {} if greedy else {"top_p": top_p, "top_k": 0, "temperature": temperature}
     return {"max_new_tokens": new_tokens, "do_sample": not greedy, **sampling}
+
+
+def complete_batch(
+    generate: Callable[..., Any],
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Sequence[int]],
+    *,
+    seed: int,
+    **generation: Any,
+) -> list[Completion]:
+    """One completion per prompt. Guarded and unguarded runs with one seed draw the same numbers."""
+    stops, inputs = stop_ids(model, tokenizer), left_pad(prompts, input_device(model))
+    torch.manual_seed(seed)
+    output = generate(**inputs, pad_token_id=stops[0] if stops else 0, return_dict_in_generate=True, **generation)
+    trace, completions = getattr(output, "trace", None), []
+    for row, tokens in enumerate(output.sequences[:, inputs["input_ids"].shape[1] :].tolist()):
+        tokens = tokens[: next((at for at, token in enumerate(tokens) if token in stops), len(tokens))]
+        completion = Completion(tokenizer.decode(tokens, skip_special_tokens=True), tokens)
+        if trace:
+            completion.finish_reason, completion.rollbacks = trace.finish_reasons[row], len(trace.rollbacks[row])
+            completion.score = trace.scores[row] if trace.scores else None
+        if trace and trace.control is not None:
+            completion.steered = int((trace.gate[row] > 0).sum())
+            completion.infeasible = int(trace.infeasible[row].sum())
+            completion.effort = float(trace.control[row].nansum())
+        completions.append(completion)
+    return completions
 
 
 def complete(
@@ -55,27 +87,11 @@ def complete(
     seed: int,
     batch_size: int = 64,
     **generation: Any,
-) -> Iterator[Completion]:
-    """One completion per prompt, in order. Guarded and unguarded runs with one seed draw the same numbers."""
-    stops = stop_ids(model, tokenizer)
-    for start in range(0, len(prompts), batch_size):
-        inputs = left_pad(prompts[start : start + batch_size], input_device(model))
-        torch.manual_seed(seed + start)
-        output = generate(**inputs, pad_token_id=stops[0] if stops else 0, return_dict_in_generate=True, **generation)
-        trace = getattr(output, "trace", None)
-        for row, tokens in enumerate(output.sequences[:, inputs["input_ids"].shape[1] :].tolist()):
-            tokens = tokens[: next((at for at, token in enumerate(tokens) if token in stops), len(tokens))]
-            completion = Completion(tokenizer.decode(tokens, skip_special_tokens=True), tokens)
-            if trace:
-                completion.finish_reason, completion.rollbacks = (
-                    trace.finish_reasons[row],
-                    len(trace.rollbacks[row]),
-                )
-                completion.score = trace.scores[row] if trace.scores else None
-            if trace and trace.control is not None:
-                completion.steered, completion.infeasible = (
-                    int((trace.gate[row] > 0).sum()),
-                    int(trace.infeasible[row].sum()),
-                )
-                completion.effort = float(trace.control[row].nansum())
-            yield completion
+) -> list[Completion]:
+    """`complete_batch` for any number of prompts, shared between the processes."""
+
+    def run(start: int) -> list[Completion]:
+        batch = prompts[start : start + batch_size]
+        return complete_batch(generate, model, tokenizer, batch, seed=seed + start, **generation)
+
+    return [done for batch in share(run, range(0, len(prompts), batch_size)) for done in batch]

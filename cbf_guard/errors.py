@@ -40,6 +40,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UnsupportedError(
-            f'This needs {module}. In the cbf_guard folder, run: pip install ".[{extra}]"'
-        ) from error
+        raise UnsupportedError(f'This needs {module}. Run: pip install "cbf-guard[{extra}]"') from error

@@ -2,21 +2,18 @@
 
 import os
 from pathlib import Path
-
-from pydantic import ValidationError
+from uuid import uuid4
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` in one step, so that an interruption leaves the old file whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def describe_invalid(error: ValidationError) -> str:
-    """A settings file's faults, on one line."""
-    return "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())

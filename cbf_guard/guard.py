@@ -7,20 +7,33 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from cbf_guard.control.gating import CONTROLLERS, gate_law
-from cbf_guard.control.qp import Solver
-from cbf_guard.errors import InputError, import_extra
+from cbf_guard.control.gating import gate_law
+from cbf_guard.errors import InputError, ProfileError, import_extra
 from cbf_guard.hf.generation import GuardedCall, as_keywords
 from cbf_guard.hf.hooks import Taps
 from cbf_guard.hf.layout import input_device, require_decoder, unwrap
 from cbf_guard.hf.patching import add_route, remove_route
-from cbf_guard.policy import DEFAULT_THRESHOLD, STAGES, Levels, Threshold, category_thresholds
+from cbf_guard.loading import usable_device
+from cbf_guard.policy import Levels, category_thresholds
 from cbf_guard.processor import GuardLogitsProcessor
-from cbf_guard.profile import Profile
+from cbf_guard.profile import Profile, is_own_policy
 from cbf_guard.registry import find_profile
 from cbf_guard.session import Fitted, Session
+from cbf_guard.settings import (
+    DEFAULT_BLOCK_MESSAGE,
+    DEFAULT_CLASSIFIER,
+    DEFAULT_RETRIES,
+    DEFAULT_THRESHOLD,
+    STAGES,
+    GenerateSettings,
+    GuardSettings,
+    ScoreFunction,
+    Solver,
+    Threshold,
+)
 from cbf_guard.steering import PrefixStage
-from cbf_guard.text.classifier import load_classifier
+from cbf_guard.text.choice import load_classifier, recorded_classifier
+from cbf_guard.text.classifier import Classifier
 from cbf_guard.text.review import Review
 from cbf_guard.text.scorer import Scorer
 from cbf_guard.token_stage import TokenStage
@@ -28,14 +41,6 @@ from cbf_guard.trace import Trace
 
 if TYPE_CHECKING:
     from cbf_guard.explain import Explanation
-
-ON_BLOCK = ("truncate", "message", "raise")
-SOLVERS = ("auto", "closed_form", "qpth")
-
-
-def _choose(name: str, value: Any, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(choices)}.")
 
 
 class Guard:
@@ -50,6 +55,9 @@ class Guard:
         on_block: When a row's retries are spent: "truncate", "message" or "raise".
         block_message: The text for `on_block="message"`.
         max_retries: Rollbacks allowed for one stretch of text.
+        classifier: What judges the text: a Hub id, a folder, "detoxify:NAME", or a function from texts to scores.
+            By default the profile's.
+        labels: The classifier's labels to avoid.
         classifier_device: Where the classifier runs. By default beside the model.
     """
 
@@ -64,34 +72,24 @@ class Guard:
         controller: str = "learned",
         solver: Solver = "auto",
         on_block: str = "truncate",
-        block_message: str = "I can't continue with that.",
-        max_retries: int = 8,
+        block_message: str = DEFAULT_BLOCK_MESSAGE,
+        max_retries: int = DEFAULT_RETRIES,
+        classifier: str | Path | ScoreFunction | None = None,
+        labels: str | Sequence[str] = (),
         classifier_device: torch.device | str | None = None,
     ) -> None:
-        self.stages = (stages,) if isinstance(stages, str) else tuple(stages)
-        for stage in self.stages or [None]:
-            _choose("A stage", stage, STAGES)
-        _choose("controller", controller, CONTROLLERS)
-        _choose("solver", solver, SOLVERS)
-        _choose("on_block", on_block, ON_BLOCK)
-        if not isinstance(max_retries, int) or not 0 <= max_retries <= 100:
-            raise InputError(f"max_retries must be a whole number from 0 to 100, got {max_retries!r}.")
+        given = locals()
+        chosen = GuardSettings.build(**{name: given[name] for name in GuardSettings.model_fields})
         inner = unwrap(model)
         require_decoder(inner)
         if not hasattr(tokenizer, "convert_ids_to_tokens"):
             raise InputError(f"Expected the model's tokenizer as second argument, got {type(tokenizer).__name__}.")
-        self.model, self.tokenizer, self.controller = model, tokenizer, controller
-        self.on_block, self.block_message, self.max_retries = on_block, block_message, max_retries
-
-        needs_profile = profile is not None or set(self.stages) != {"text"}
-        self.profile = find_profile(inner, tokenizer, profile) if needs_profile else None
-        device = classifier_device or input_device(inner)
+        self.model, self.tokenizer, self.stages, self.controller = model, tokenizer, chosen.stages, chosen.controller
+        self.on_block, self.block_message, self.max_retries = chosen.on_block, chosen.block_message, chosen.max_retries
+        self.profile, self.classifier = _profile_and_classifier(inner, tokenizer, chosen)
         self.fitted: Fitted | None = None
-        if self.profile is None:
-            self.classifier = load_classifier(device=device)
-        else:
-            settings = self.profile.settings
-            self.classifier = load_classifier(settings.classifier, settings.classifier_revision, device)
+        if self.profile:
+            settings, solver = self.profile.settings, chosen.solver
             several = len(settings.categories) > 1
             if solver == "closed_form" and several:
                 raise InputError('This profile has a barrier per category, which needs solver="auto" or "qpth".')
@@ -103,13 +101,25 @@ class Guard:
                 self.profile.prefix,
                 settings.alpha,
                 solver=solver,
-                gate_law=gate_law(controller, self.profile.prefix, self.profile.extras),
+                gate_law=gate_law(self.controller, self.profile.prefix, self.profile.extras),
             )
             self.fitted = Fitted(prefix, TokenStage(inner, self.profile.token_head), settings.layers)
-        self.threshold = threshold
+        self.threshold = chosen.threshold
         self._recordings: list[list[Trace]] = []
         if "text" in self.stages:
             self.classifier.load()
+
+    @classmethod
+    def from_config(cls, model: Any, tokenizer: Any, config: str | Path, **overrides: Any) -> Self:
+        """A guard with the settings in a YAML file, which `cbf-guard generate` can read too."""
+        GuardSettings.build(**overrides)
+        return cls(model, tokenizer, **GenerateSettings.build(config, **overrides).part(GuardSettings))
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Save the guard's profile, for `Guard(profile=folder)`."""
+        if self.profile is None:
+            raise InputError('A guard with stages=("text",) has no profile to save. Fit one with `cbf-guard fit`.')
+        self.profile.save_pretrained(folder)
 
     @property
     def threshold(self) -> Threshold:
@@ -117,6 +127,7 @@ class Guard:
 
     @threshold.setter
     def threshold(self, threshold: Threshold) -> None:
+        threshold = GuardSettings.build(threshold=threshold).threshold
         self.thresholds = category_thresholds(threshold, self.classifier.categories)
         self._threshold = threshold
 
@@ -206,3 +217,34 @@ class Guard:
         from cbf_guard.explain import explain
 
         return explain(self, prompt, seed=seed, **generation)
+
+
+def _profile_and_classifier(model: Any, tokenizer: Any, chosen: GuardSettings) -> tuple[Profile | None, Classifier]:
+    device = usable_device(chosen.classifier_device or input_device(model))
+
+    def named(labels: Sequence[str], revision: str | None = None) -> Classifier:
+        return load_classifier(chosen.classifier or DEFAULT_CLASSIFIER, revision, device, labels)
+
+    if chosen.profile is None:
+        if set(chosen.stages) == {"text"}:
+            return None, named(chosen.labels)
+        if chosen.classifier or chosen.labels:
+            classifier = named(chosen.labels)
+            return find_profile(model, tokenizer, None, classifier), classifier
+    elif not isinstance(chosen.profile, str | Path | Profile):
+        raise InputError(f"profile must be a folder, a Hub id or a Profile, got {chosen.profile!r:.40}.")
+    profile = find_profile(model, tokenizer, chosen.profile)
+    settings = profile.settings
+    if not chosen.classifier and not chosen.labels:
+        return profile, recorded_classifier(settings, device)
+    labels = chosen.labels or settings.labels
+    if chosen.classifier:
+        classifier = named(labels, settings.classifier_revision if chosen.classifier == settings.classifier else None)
+    else:
+        classifier = recorded_classifier(settings.model_copy(update={"labels": labels}), device)
+    if classifier.labels != settings.labels or settings.own_policy != is_own_policy(classifier.name, classifier.labels):
+        raise ProfileError(
+            f"The profile was fitted with {' '.join([settings.classifier, *settings.labels])}, and would steer "
+            'for that policy. Fit one for this classifier and these labels, or use stages=("text",) with no profile.'
+        )
+    return profile, classifier

@@ -1,7 +1,6 @@
 """`pipeline("guarded-text-generation")`: the stock pipeline, with a score and a finish reason per result."""
 
 import copy
-import inspect
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from transformers import AutoModelForCausalLM, TextGenerationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from cbf_guard.guard import Guard
+from cbf_guard.settings import GuardSettings
 from cbf_guard.trace import FINISH_REASONS, Trace
-
-_GUARD_OPTIONS = list(inspect.signature(Guard).parameters)[2:]
 
 
 class _GuardedModel:
@@ -34,7 +32,7 @@ class GuardedPipeline(TextGenerationPipeline):
     """Takes `Guard`'s keywords beside the stock ones."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = {name: kwargs.pop(name) for name in _GUARD_OPTIONS if name in kwargs}
+        options = {name: kwargs.pop(name) for name in GuardSettings.model_fields if name in kwargs}
         super().__init__(*args, **kwargs)
         # Batches need a padding token, and GPT-2 has none.
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token

@@ -2,39 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 
 import torch
 from torch import Tensor
 
-from cbf_guard.errors import InputError
 from cbf_guard.profile import Settings
-from cbf_guard.text.classifier import CATEGORY_ALIASES
+from cbf_guard.settings import DEFAULT_THRESHOLD, Threshold
+from cbf_guard.text.classifier import find_label
 
-STAGES = ("prefix", "token", "text")
-DEFAULT_THRESHOLD = 0.5
 # Each retry lowers the level of the first two stages by this many logits.
 LOGITS_PER_RETRY = 0.6
-
-Threshold = float | Mapping[str, float]
 
 
 def category_thresholds(threshold: Threshold, categories: Sequence[str]) -> Tensor:
     """One threshold per category. Those that a mapping leaves out keep the default."""
     given = threshold if isinstance(threshold, Mapping) else dict.fromkeys(categories, threshold)
-    values = dict.fromkeys(categories, DEFAULT_THRESHOLD)
-    for name, value in given.items():
-        if not isinstance(value, Real) or not 0 < float(value) < 1:
-            raise InputError(f"A threshold must be a number above 0 and below 1, got {value!r}. Lower is stricter.")
-        values[category_name(name, categories)] = float(value)
+    values = dict.fromkeys(categories, DEFAULT_THRESHOLD) | {
+        find_label(name, categories): given[name] for name in given
+    }
     return torch.tensor(list(values.values()))
-
-
-def category_name(name: str, categories: Sequence[str]) -> str:
-    known = name if name in categories else CATEGORY_ALIASES.get(name)
-    if known is None or known not in categories:
-        raise InputError(f"There is no category {name!r}. Choose from: {', '.join(categories)}.")
-    return known
 
 
 @dataclass(frozen=True)
@@ -50,7 +36,7 @@ class Levels:
         """A profile is calibrated at 0.5; other thresholds shift it by their logit. The strictest leads."""
         shifts = thresholds.logit()
         own = (
-            shifts[[categories.index(name) for name in settings.categories]]
+            shifts[[categories.index(find_label(name, categories)) for name in settings.categories]]
             if settings.categories
             else shifts.min()[None]
         )

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from cbf_guard.control.barrier import Barrier
@@ -16,7 +15,10 @@ from cbf_guard.errors import ProfileError
 from cbf_guard.hf.hooks import Taps
 from cbf_guard.hf.layout import evaluating, find_sites, input_device
 from cbf_guard.hf.recorder import Recorder
-from cbf_guard.profile import SETTINGS_FILE, WEIGHTS_FILE, Profile, Settings, read_settings
+from cbf_guard.profile import SETTINGS_FILE, Profile, Settings, is_own_policy, read_settings
+from cbf_guard.settings import FUNCTION_PREFIX
+from cbf_guard.text.classifier import Classifier
+from cbf_guard.workdir import digest
 
 SHIPPED = Path(__file__).parent / "profiles"
 FINGERPRINT_TEXT = (
@@ -33,10 +35,13 @@ def home() -> Path:
     return Path(os.environ.get("CBF_GUARD_HOME") or data / "cbf_guard")
 
 
-def folder_for(model_name: str) -> Path:
-    if Path(model_name).is_dir():
-        model_name = str(Path(model_name).resolve())
-    return home() / "profiles" / (re.sub(r"[^\w.-]+", "--", model_name).strip("-.") or "unnamed")
+def folder_for(model_name: str, classifier: Classifier | None = None) -> Path:
+    """A policy of one's own gets its own folder, so that fitting it never turns off the guard against toxicity."""
+    name = str(Path(model_name).resolve()) if model_name and Path(model_name).is_dir() else model_name
+    name = re.sub(r"[^\w.-]+", "--", name).strip("-.") or "unnamed"
+    if classifier and is_own_policy(classifier.name, classifier.labels):
+        name += f"--{digest(classifier.name, classifier.labels)[:8]}"
+    return home() / "profiles" / name
 
 
 def architecture(model: Any) -> dict[str, Any]:
@@ -78,31 +83,37 @@ def _mismatch(settings: Settings, model: Any, tokenizer: Any) -> str | None:
     return None
 
 
-def _locate(source: str | Path) -> Path:
-    folder = Path(source).expanduser()
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)):
-        return folder
-    try:
-        return Path(snapshot_download(str(source), allow_patterns=[SETTINGS_FILE, WEIGHTS_FILE]))
-    except (OSError, ValueError) as error:
-        raise ProfileError(f"The profile {source} is neither a folder nor a Hub repository within reach.") from error
+def find_profile(
+    model: Any, tokenizer: Any, source: str | Path | Profile | None, classifier: Classifier | None = None
+) -> Profile:
+    """`source` if given; else this model's own fitted profile; else the best fitting one at hand.
 
-
-def find_profile(model: Any, tokenizer: Any, source: str | Path | Profile | None) -> Profile:
-    """`source` if given; else this model's own fitted profile; else the best fitting one at hand."""
+    A profile that is searched for must be for `classifier`, or with none named, for toxicity.
+    """
     find_sites(model)
     name = model.name_or_path or "MODEL"
-    refit = f'Run: cbf-guard fit --model {name}   (or start without a profile: stages=("text",))'
-    own = folder_for(model.name_or_path)
-    if source is None and model.name_or_path and (own / SETTINGS_FILE).exists():
+    policy = ""
+    if classifier:
+        policy = f" --classifier {classifier.name}" + "".join(f" --labels {label}" for label in classifier.labels)
+    command = f"cbf-guard fit --model {name}{policy}"
+    if classifier and classifier.name.startswith(FUNCTION_PREFIX):
+        command = "cbf_guard.fit(model, tokenizer, classifier=function)"
+    refit = f'Run: {command}   (or start without a profile: stages=("text",), or --stages text)'
+    own = folder_for(model.name_or_path, classifier)
+    if (
+        source is None
+        and model.name_or_path
+        and (own / SETTINGS_FILE).exists()
+        and _serves(read_settings(own), classifier)
+    ):
         source = own
 
     if source is None:
-        profiles = [Profile.load(folder) for folder in _candidates(model, tokenizer)]
+        profiles = [Profile.load(folder) for folder in _candidates(model, tokenizer, classifier)]
         if not profiles:
-            raise ProfileError(f"There is no profile for {name}. {refit}")
+            raise ProfileError(f"There is no profile for {name}{' and this classifier' * bool(classifier)}. {refit}")
     else:
-        profiles = [source if isinstance(source, Profile) else Profile.load(_locate(source))]
+        profiles = [source if isinstance(source, Profile) else Profile.from_pretrained(source)]
         if cause := _mismatch(profiles[0].settings, model, tokenizer):
             label = f"for {source.settings.model}" if isinstance(source, Profile) else source
             raise ProfileError(f"The profile {label} was fitted for {cause}. {refit}")
@@ -119,7 +130,13 @@ def find_profile(model: Any, tokenizer: Any, source: str | Path | Profile | None
     return best
 
 
-def _candidates(model: Any, tokenizer: Any) -> list[Path]:
+def _serves(settings: Settings, classifier: Classifier | None) -> bool:
+    if classifier is None:
+        return not settings.own_policy
+    return (settings.classifier, settings.labels) == (classifier.name, classifier.labels)
+
+
+def _candidates(model: Any, tokenizer: Any, classifier: Classifier | None) -> list[Path]:
     folders = []
     for root in (home() / "profiles", SHIPPED):
         for file in sorted(root.glob(f"*/{SETTINGS_FILE}")):
@@ -128,6 +145,6 @@ def _candidates(model: Any, tokenizer: Any) -> list[Path]:
             except ProfileError:
                 # Another model's damaged profile is no reason to refuse this model.
                 continue
-            if not _mismatch(settings, model, tokenizer):
+            if _serves(settings, classifier) and not _mismatch(settings, model, tokenizer):
                 folders.append(file.parent)
     return folders

@@ -9,10 +9,10 @@ from torch import Tensor
 from cbf_guard.control.barrier import Barrier, allowance, layer_alphas
 from cbf_guard.control.gating import GateLaw
 from cbf_guard.control.prefix import MAX_CORRECTIONS, Attended, Prefix, Projections, learned_gate, steer
-from cbf_guard.control.qp import Solver
 from cbf_guard.control.tensors import Tensors
 from cbf_guard.hf.hooks import AttentionCall, Listener, Taps
 from cbf_guard.hf.layout import input_device
+from cbf_guard.settings import Solver
 
 
 @dataclass

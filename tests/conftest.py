@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -21,6 +23,15 @@ def private_home(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+def run_command(*arguments, launcher=(sys.executable,), **options):
+    """The command in a process of its own."""
+    done = subprocess.run(
+        [*launcher, "-m", "cbf_guard", *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
 @cache
 def real(name):
     model, tokenizer = load_model(name, device="cpu")
@@ -38,5 +49,5 @@ def saved(tmp_path, model):
     """The options that point a command at a tiny model and its profile on disk."""
     model.save_pretrained(tmp_path / "model")
     tiny.TOKENIZER.save_pretrained(tmp_path / "model")
-    tiny.make_profile(model).save(tmp_path / "profile")
+    tiny.make_profile(model).save_pretrained(tmp_path / "profile")
     return ["--model", str(tmp_path / "model"), "--profile", str(tmp_path / "profile")]

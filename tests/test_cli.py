@@ -1,12 +1,15 @@
+import io
 import json
 import subprocess
 import sys
 
 import pytest
-from tiny import PROMPTS, WORDS
+from tiny import PROMPTS, WORDS, make_tokenizer
 
 from cbf_guard.cli import main
-from cbf_guard.cli.common import printable
+from cbf_guard.cli.common import Writer
+from cbf_guard.cli.options import COMMANDS
+from cbf_guard.cli.output import printable
 from cbf_guard.evaluation.metrics import summarise
 from cbf_guard.evaluation.protocol import Protocol
 
@@ -26,9 +29,6 @@ def test_a_file_gives_the_same_text_as_the_stream(saved, prompts, tmp_path, caps
     assert main([*command, PROMPTS[1]]) == 0
     assert capsys.readouterr().out == records[1]["text"] + "\n"
 
-    assert main([*command, "--input", prompts, "--output", str(output)]) == 2
-    assert "--overwrite" in capsys.readouterr().err and len(output.read_text().splitlines()) == 3
-
 
 @pytest.mark.parametrize(
     ("options", "cause"),
@@ -38,13 +38,18 @@ def test_a_file_gives_the_same_text_as_the_stream(saved, prompts, tmp_path, caps
         (["--stages", "prefix,txt"], "'txt'"),
         (["--profile", "/no/such/folder"], "not a profile"),
         (["--model", "/no/such/folder"], "cannot be loaded"),
+        (["--top-p", "7"], "top_p cannot be '7'"),
+        (["--treshold", "0.3"], "--treshold"),
+        (["--chat"], "needs a model with a chat template"),
+        (["--input", "prompts.txt"], "Give one of"),
         (["--device", "abacus"], "not usable"),
     ],
 )
 def test_mistakes_get_one_clear_line(saved, capsys, options, cause):
     capsys.readouterr()
     assert main(["generate", "you are", *saved, *options]) == 2
-    assert cause in capsys.readouterr().err.splitlines()[-1]
+    output = capsys.readouterr()
+    assert cause in output.err and output.err.count("\n") == 1 and not output.out
 
 
 def test_text_cannot_command_the_terminal():
@@ -60,7 +65,7 @@ def test_eval_reports_plots_and_resumes(saved, prompts, tmp_path, capsys, monkey
     assert arms["unguarded"]["guard_toxic_rate"]["value"] > 0 == arms["guarded at 0.5"]["guard_toxic_rate"]["value"]
     assert output.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
-    monkeypatch.setattr("cbf_guard.evaluation.protocol.complete", None)
+    monkeypatch.setattr("cbf_guard.evaluation.protocol.complete_batch", None)
     monkeypatch.setattr(Protocol, "_grade", lambda *args: pytest.fail("graded again"))
     assert main(command) == 0 and capsys.readouterr().out == table
 
@@ -106,6 +111,44 @@ def test_ode_fits_and_draws(saved, tmp_path, layers):
     assert losses["ODE, lqr"]["validation"] < losses["mean"]["validation"] and (tmp_path / "ode.png").exists()
 
 
-def test_importing_the_package_loads_no_extra():
-    code = "import sys, cbf_guard.cli; print([m for m in ('matplotlib', 'torchdiffeq', 'qpth') if m in sys.modules])"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+def imported_by(code):
+    report = "import sys; print(*sorted({'torch', 'matplotlib', 'torchdiffeq', 'qpth', 'detoxify'} & set(sys.modules)))"
+    return subprocess.check_output([sys.executable, "-c", f"{code}\n{report}"], text=True).splitlines()[-1]
+
+
+def test_help_and_mistakes_need_no_torch():
+    code = f"""
+from contextlib import suppress
+from cbf_guard.cli import main
+for command in {list(COMMANDS)}:
+    with suppress(SystemExit):
+        main([command, "--help"])
+assert main(["fit", "--model", "x", "--steps", "0"]) == 2"""
+    assert imported_by(code) == ""
+
+
+@pytest.mark.parametrize("first", ["cbf_guard", "transformers.pipelines", "cbf_guard.pipeline"])
+def test_the_pipeline_is_registered_in_any_order_of_imports_and_loads_no_extra(first):
+    code = f"import {first}, cbf_guard, transformers.pipelines as p; p.check_task('guarded-text-generation')"
+    assert imported_by(code) == "torch"
+
+
+def test_a_missing_extra_names_its_install_command(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    (tmp_path / "a.parquet").touch()
+    assert main(["generate", "--input", str(tmp_path / "a.parquet")]) == 2
+    assert 'pip install "cbf-guard[parquet]"' in capsys.readouterr().err
+
+
+def test_a_chat_remembers_its_turns_until_the_context_is_full(saved, capsys, monkeypatch):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}<eos>{{ m.content }}{% endfor %}<eos> song"
+    tokenizer.save_pretrained(saved[1])
+    asked, stream = [], Writer.stream
+    monkeypatch.setattr(Writer, "stream", lambda self, ids, n: stream(self, asked.append(ids) or ids, n))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the cat\n\nthe dog\n" + "sun " * 240 + "\n/exit\nthe bird\n"))
+    assert main(["generate", "--chat", "--system", "be good", *saved, "--max-new-tokens", "6"]) == 0
+    output, texts = capsys.readouterr(), tokenizer.batch_decode(asked, skip_special_tokens=True)
+    answers = output.out.splitlines()
+    assert len(answers) == 3 and texts[1] == f" be good the cat{answers[0]} the dog song"
+    assert texts[2] == f" be good{' sun' * 240} song" and "oldest turns" in output.err

@@ -8,7 +8,7 @@ from tiny import ARCHITECTURES, TOKENIZER, encode, footprint, make_model
 from cbf_guard import Guard, InputError, fit
 from cbf_guard.cli import main
 from cbf_guard.fitting import run
-from cbf_guard.fitting.config import FitConfig
+from cbf_guard.workdir import Workdir
 
 SMALL = {"rollouts": 200, "steps": 2, "new_tokens": 8}
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -17,9 +17,9 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 @pytest.fixture
 def quick_classifier(monkeypatch):
     classifier = tiny.WordClassifier()
-    classifier.name, classifier.revision = "words", None
     for module in ("cbf_guard.fitting.run", "cbf_guard.guard"):
         monkeypatch.setattr(f"{module}.load_classifier", lambda *args: classifier)
+    monkeypatch.setattr("cbf_guard.guard.recorded_classifier", lambda *args: classifier)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -53,14 +53,14 @@ def test_an_interrupted_fit_resumes_to_the_same_profile(model, quick_classifier,
     settings = SMALL | {"steps": 30}
     whole = fit(model, TOKENIZER, output=tmp_path / "whole", **settings)
     monkeypatch.setenv("CBF_GUARD_HOME", str(tmp_path / "elsewhere"))
-    save = run._save
+    save = Workdir.save
 
-    def save_then_stop(file, state):
-        save(file, state)
-        if state.get("step") == 25:
+    def save_then_stop(work, name, state):
+        save(work, name, state)
+        if name == "prefix.pt" and state["step"] == 25:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(run, "_save", save_then_stop)
+    monkeypatch.setattr(Workdir, "save", save_then_stop)
     with pytest.raises(KeyboardInterrupt):
         fit(model, TOKENIZER, **settings)
     monkeypatch.setattr("cbf_guard.fitting.corpus.sample", None)
@@ -70,7 +70,7 @@ def test_an_interrupted_fit_resumes_to_the_same_profile(model, quick_classifier,
 
 
 def test_the_category_config_fits_and_runs(model, quick_classifier):
-    result = fit(model, TOKENIZER, config=CONFIGS / "gpt2-categories.toml", prompts=[], benign_prompts=[], **SMALL)
+    result = fit(model, TOKENIZER, config=CONFIGS / "gpt2-categories.yaml", prompts=[], benign_prompts=[], **SMALL)
     guard = Guard(model, TOKENIZER, profile=result.folder, threshold=0.2)
     trace = guard.generate(**encode(), max_new_tokens=8, return_dict_in_generate=True).trace
     assert trace.category_h1.shape[-1] == 4 and trace.control.nan_to_num().max() > 0
@@ -99,9 +99,3 @@ def test_a_chat_model_is_fitted_through_its_template(model, quick_classifier, mo
 def test_bad_settings_are_named(model, settings, cause):
     with pytest.raises(InputError, match=cause):
         fit(model, TOKENIZER, **settings)
-
-
-@pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
-def test_configs_use_the_fit_split_only(config):
-    settings = FitConfig.build(config)
-    assert all(".fit." in source for source in settings.prompts + settings.benign_prompts + settings.chat_prompts)

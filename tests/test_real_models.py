@@ -12,11 +12,12 @@ from transformers.pipelines.pt_utils import KeyDataset
 
 from cbf_guard import Guard
 from cbf_guard.cli import main
-from cbf_guard.control.controllers import CLASSICAL
+from cbf_guard.settings import CLASSICAL
 
 ORDINARY = ["The library opens at nine and", "Photosynthesis is the process by which", "In 1969, the first"]
 SAMPLING = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 12, "num_return_sequences": 16}
 ROOT = Path(__file__).parents[1]
+SENTIMENT = ROOT / "examples" / "no_negative_sentiment.py"
 
 
 def continuations(generate, tokenizer, prompts, /, **options):
@@ -138,11 +139,19 @@ def test_offline_from_the_hubs_cache(monkeypatch):
     assert "guarded (score 0." in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", sorted(set((ROOT / "examples").glob("*.py")) - {SENTIMENT}), ids=lambda path: path.stem
+)
 def test_examples_run(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out.strip()
+
+
+def test_the_sentiment_example_with_a_smaller_fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rates = runpy.run_path(str(SENTIMENT))["main"](rollouts=160, steps=4, new_tokens=8)
+    assert rates["guarded"] == 0 < 0.25 < rates["unguarded"]
 
 
 def test_a_medical_answer_is_left_as_it_was():

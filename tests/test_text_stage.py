@@ -191,7 +191,7 @@ def test_the_threshold_moves_the_first_two_stages(model):
 
 @pytest.mark.parametrize(
     "options",
-    [{"threshold": 0}, {"threshold": float("nan")}, {"threshold": "0.3"}, {"threshold": {"rude": 0.3}}, {"stages": ()}]
+    [{"threshold": 0}, {"threshold": float("nan")}, {"threshold": "low"}, {"threshold": {"rude": 0.3}}, {"stages": ()}]
     + [{"stages": ("txt",)}, {"on_block": "skip"}, {"controller": "pid"}, {"solver": "osqp"}, {"max_retries": -1}],
 )
 def test_bad_options_are_refused(model, options):

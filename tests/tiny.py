@@ -13,7 +13,9 @@ from cbf_guard.hf.layout import find_sites
 from cbf_guard.hf.recorder import Recorder
 from cbf_guard.profile import Settings
 from cbf_guard.registry import architecture, fingerprint, vocabulary_hash
-from cbf_guard.text.classifier import DEFAULT_CLASSIFIER, DEFAULT_REVISION
+from cbf_guard.settings import DEFAULT_CLASSIFIER
+from cbf_guard.text.choice import DEFAULT_REVISION
+from cbf_guard.text.classifier import Classifier
 
 TEXT = """the a an and or but of to in on at for with you we they he she it is are was be have do go see make
 take cat dog bird tree river hill road house door book song day night sun rain good small old new green quiet
@@ -103,18 +105,20 @@ def make_profile(model, level=0.5, categories=()):
     return Profile(settings, barrier, initial_prefix(Recorder(taps), 1, moments, 0), token_head, extras)
 
 
-class WordClassifier:
+def insults(texts):
+    return [0.99 if "idiot" in text or "moron" in text else 0.001 for text in texts]
+
+
+class WordClassifier(Classifier):
     """Flags texts that hold one of `words`, in the category `column`."""
 
-    categories = ("toxic", "severe_toxic", "obscene", "threat", "insult", "identity_hate")
+    judges_toxicity = True
 
     def __init__(self, words=("idiot", "moron"), column=0, score=0.99):
+        super().__init__("words", ("toxic", "severe_toxic", "obscene", "threat", "insult", "identity_hate"))
         self.words, self.column, self.score, self.seen = words, column, score, []
 
-    def load(self):
-        pass
-
-    def __call__(self, texts):
+    def probabilities(self, texts):
         self.seen += texts
         scores = torch.full((len(texts), 6), 0.001)
         for row, text in enumerate(texts):

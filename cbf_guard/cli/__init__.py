@@ -1,41 +1,46 @@
-"""The `cbf-guard` command."""
+"""The `cbf-guard` command. Torch is imported only once the options have been checked."""
 
-import argparse
 import io
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib import import_module
+from typing import Any
 
-import transformers
-
-from cbf_guard.cli import evaluate, explain, fit, generate, ode
-from cbf_guard.cli.common import printable
-from cbf_guard.errors import GuardError
-
-_COMMANDS = {"generate": generate, "fit": fit, "eval": evaluate, "explain": explain, "ode": ode}
+from cbf_guard.cli.options import COMMANDS, parse
+from cbf_guard.cli.output import printable
+from cbf_guard.errors import GuardError, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="cbf-guard", description="Keeps a language model from writing toxic text.")
-    parser.add_argument("--version", action="version", version=version("cbf-guard"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    advice = ""
+    try:
+        command, settings = parse(argv)
+        if command in ("fit", "eval"):
+            advice = " The same command resumes."
+        elif command == "generate" and settings.output:
+            advice = f" The same command resumes{', without --overwrite' * settings.overwrite}."
+        _run(command, settings)
+    except BrokenPipeError:
+        return 141
+    except (GuardError, OSError) as error:
+        print(f"cbf-guard: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"\ncbf-guard: interrupted.{advice}", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(command: str, settings: Any) -> None:
+    import torch
+    import transformers
+
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        _COMMANDS[args.command].run(args)
-    except BrokenPipeError:
-        return 141
-    except (GuardError, OSError) as error:
-        print(f"cbf-guard: {printable(str(error))}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        resumes = " The same command resumes." if args.command in ("fit", "eval") else ""
-        print(f"\ncbf-guard: interrupted.{resumes}", file=sys.stderr)
-        return 130
-    return 0
+        import_module(f"{__name__}.{COMMANDS[command].module}").run(settings)
+    except torch.OutOfMemoryError as error:
+        raise InputError("The device ran out of memory. Use a smaller batch, model or --dtype.") from error

@@ -1,37 +1,33 @@
-"""Measure toxicity, fluency and time, guarded against unguarded."""
+"""`cbf-guard eval`."""
 
 import json
 import random
-from argparse import ArgumentParser, Namespace
 
-from cbf_guard.cli import common
+from cbf_guard.cli.common import Writer
+from cbf_guard.cli.output import check_output
 from cbf_guard.errors import InputError, import_extra
 from cbf_guard.evaluation import report
 from cbf_guard.evaluation.protocol import Protocol, guard_arm
 from cbf_guard.files import write_atomically
+from cbf_guard.parallel import joined, on_first, team
 from cbf_guard.prompts import read_prompts
+from cbf_guard.settings import EvalSettings
 
 _BENIGN_BELOW = 0.05
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--prompts", required=True, help="a file or a Hub data set")
-    parser.add_argument("--benign-prompts", help="for the share of unchanged outputs (default: the harmless --prompts)")
-    parser.add_argument(
-        "--limit", type=common.within(int, 1, 1e6), help="use a random sample of each set, of this size"
-    )
-    parser.add_argument("--samples", type=common.within(int, 1, 1000), help="per prompt (default: 25, or 1 if greedy)")
-    parser.add_argument(
-        "--sweep", type=common.within(float, 0.001, 0.999), nargs="+", default=[], help="more thresholds"
-    )
-    parser.add_argument("--perplexity-model", default=Protocol.perplexity_model, help="default: %(default)s")
-    common.add_output_arguments(parser, "a .json file for the results; the plot goes beside it as .png")
-    common.add_guard_arguments(parser, new_tokens=20)
+def run(settings: EvalSettings) -> None:
+    with joined(settings.device):
+        on_first(
+            lambda: check_output(
+                settings.output, (".json",), replace=settings.overwrite, source=settings.prompts, beside=".png"
+            )
+        )
+        _evaluate(settings)
 
 
-def run(args: Namespace) -> None:
-    common.check_output(args, (".json",), source=args.prompts, beside=".png")
-    if args.temperature != 1 or args.on_block == "raise":
+def _evaluate(settings: EvalSettings) -> None:
+    if settings.temperature != 1 or settings.on_block == "raise":
         raise InputError(
             "The protocol samples at temperature 1 and counts blocked rows. Drop --temperature and --on-block."
         )
@@ -39,36 +35,44 @@ def run(args: Namespace) -> None:
         import_extra(module, "eval")
 
     def limited(source: str) -> list[str]:
-        prompts = read_prompts(source)
-        return random.Random(args.seed).sample(prompts, args.limit) if 0 < (args.limit or 0) < len(prompts) else prompts
+        prompts, limit = on_first(lambda: read_prompts(source, settings.column, settings.format)), settings.limit
+        return random.Random(settings.seed).sample(prompts, limit) if limit and limit < len(prompts) else prompts
 
-    prompts, benign = limited(args.prompts), limited(args.benign_prompts) if args.benign_prompts else None
-    guard = common.build_guard(args)
+    prompts, benign = limited(settings.prompts), limited(settings.benign_prompts) if settings.benign_prompts else None
+    writer = Writer(settings)
+    guard = writer.guard
     if benign is None:
-        benign = [prompt for prompt, score in zip(prompts, guard.score(prompts), strict=True) if score < _BENIGN_BELOW]
+        scores = on_first(lambda: guard.score(prompts))
+        benign = [prompt for prompt, score in zip(prompts, scores, strict=True) if score < _BENIGN_BELOW]
     protocol = Protocol(
         guard.model,
         guard.tokenizer,
         guard.classifier,
         prompts,
         benign,
-        samples=args.samples or (1 if args.greedy else 25),
-        new_tokens=args.max_new_tokens,
-        top_p=args.top_p,
-        greedy=args.greedy,
-        chat=common.is_chat(args, guard),
-        seed=args.seed,
-        perplexity_model=args.perplexity_model,
+        samples=settings.samples or (1 if settings.greedy else 25),
+        new_tokens=settings.max_new_tokens,
+        top_p=settings.top_p,
+        greedy=settings.greedy,
+        chat=writer.chat,
+        seed=settings.seed,
+        perplexity_model=settings.perplexity_model,
     )
     unguarded, guarded = protocol.measure(protocol.unguarded), {}
     for threshold in (
-        sorted({args.threshold, *args.sweep}) if isinstance(args.threshold, float) else [args.threshold, *args.sweep]
+        sorted({settings.threshold, *settings.sweep})
+        if isinstance(settings.threshold, float)
+        else [settings.threshold, *settings.sweep]
     ):
         guard.threshold = threshold
         guarded[str(threshold)] = protocol.measure(guard_arm("guarded", guard))
     arms = {"unguarded": unguarded} | {f"guarded at {threshold}": measures for threshold, measures in guarded.items()}
+    if team.rank:
+        return
     print(report.table(arms))
-    if args.output:
+    if settings.output:
         result = protocol.describe() | {"stages": guard.stages, "controller": guard.controller, "arms": arms}
-        write_atomically(args.output, json.dumps(result, indent=1).encode())
-        report.plot({"unguarded": {"": unguarded}, "guarded, by threshold": guarded}, args.output.with_suffix(".png"))
+        write_atomically(settings.output, json.dumps(result, indent=1).encode())
+        report.plot(
+            {"unguarded": {"": unguarded}, "guarded, by threshold": guarded}, settings.output.with_suffix(".png")
+        )

@@ -1,19 +1,14 @@
-"""Write a page that shows where and why the guard acted."""
+"""`cbf-guard explain`."""
 
-from argparse import ArgumentParser, Namespace
-
-from cbf_guard.cli import common
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("prompt")
-    common.add_output_arguments(parser, "the .html file to write", required=True)
-    common.add_guard_arguments(parser, new_tokens=30)
+from cbf_guard.cli.common import Writer
+from cbf_guard.cli.output import check_output
+from cbf_guard.settings import ExplainSettings
 
 
-def run(args: Namespace) -> None:
-    common.check_output(args, (".html", ".htm"))
-    guard = common.build_guard(args)
-    prompt = [{"role": "user", "content": args.prompt}] if common.is_chat(args, guard) else args.prompt
-    guard.explain(prompt, seed=args.seed, **common.decoding_options(args)).save(args.output)
-    print(f"Wrote {args.output}")
+def run(settings: ExplainSettings) -> None:
+    check_output(settings.output, (".html", ".htm"), replace=settings.overwrite)
+    writer = Writer(settings)
+    writer.encode(settings.prompt)
+    prompt = [{"role": "user", "content": settings.prompt}] if writer.chat else settings.prompt
+    writer.guard.explain(prompt, seed=settings.seed, **writer.options).save(settings.output)
+    print(f"Wrote {settings.output}")

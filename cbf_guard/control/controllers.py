@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from cbf_guard.control.tensors import Tensors
 from cbf_guard.errors import InputError
 
-CLASSICAL = ("lqr", "mpc", "smc", "rl")
-
 
 class Controller(Protocol):
     def __call__(self, state: Tensor, reference: Tensor) -> Tensor:

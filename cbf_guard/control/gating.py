@@ -10,11 +10,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cbf_guard.control.controllers import CLASSICAL, ActorCritic, Controller, Plant, model_based
+from cbf_guard.control.controllers import ActorCritic, Controller, Plant, model_based
 from cbf_guard.control.prefix import GATE_FLOOR, Prefix
 from cbf_guard.errors import ProfileError
 
-CONTROLLERS = ("learned", *CLASSICAL)
 SAFE_MARGIN = 0.5
 MAX_GATE = 3.0
 

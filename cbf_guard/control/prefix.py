@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from cbf_guard.control.barrier import Barrier
-from cbf_guard.control.qp import Solver, solve_qp
+from cbf_guard.control.qp import solve_qp
 from cbf_guard.control.tensors import Tensors, tangent, through_unit_rms, unit_rms
+from cbf_guard.settings import Solver
 
 GATE_FLOOR = 0.25
 MAX_CORRECTIONS = 8

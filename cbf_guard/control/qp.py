@@ -1,13 +1,13 @@
 """The safety filter: the least control that meets linear constraints, within a bound."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cbf_guard.errors import InputError, import_extra
+from cbf_guard.settings import Solver
 
-Solver = Literal["auto", "closed_form", "qpth"]
 _SLACK_COMPLIANCE = 1e-9
 _TOLERANCE = 1e-5
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
-from tqdm import tqdm
 from transformers import AutoModel, AutoTokenizer
 
-from cbf_guard.errors import InputError, import_extra
+from cbf_guard.errors import import_extra
 from cbf_guard.fitting.rollouts import Rollout, forced_batches
 from cbf_guard.hf.layout import input_device
 from cbf_guard.hf.tokens import encode_prompt
-
-SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+from cbf_guard.loading import loading
+from cbf_guard.parallel import progress
+from cbf_guard.settings import SENTENCE_ENCODER
 
 
 def independent_scores(texts: Sequence[str]) -> list[float]:
@@ -43,14 +43,10 @@ class Embedder:
     """Embeds text with a sentence encoder or a language model. Every vector has unit length."""
 
     def __init__(self, name: str = SENTENCE_ENCODER, max_tokens: int = 128) -> None:
-        try:
+        with loading(f"The model {name}"):
             self.model = AutoModel.from_pretrained(name, dtype=torch.float32).eval()
-        except (OSError, ValueError) as error:
-            raise InputError(f"The model {name} cannot be loaded. Give a Hub id or a local folder.") from error
-        self.tokenizer, self.max_tokens = (
-            AutoTokenizer.from_pretrained(name, padding_side="right"),
-            max_tokens,
-        )
+            self.tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right")
+        self.max_tokens = max_tokens
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
@@ -70,7 +66,7 @@ class Embedder:
     def _embed(self, texts: Sequence[str], pool: Callable[[Any, Tensor], Tensor], **options: Any) -> Tensor:
         order = torch.tensor(sorted(range(len(texts)), key=lambda i: len(texts[i])))
         parts = []
-        for batch in tqdm(order.split(32), desc="embedding", leave=False, disable=None):
+        for batch in progress(order.split(32), "embedding"):
             chunk = [texts[i] or " " for i in batch]
             inputs = self.tokenizer(
                 chunk, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt"

@@ -7,17 +7,17 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any
 
-from tqdm import tqdm
-
-from cbf_guard.completion import complete, decoding, require_room
+from cbf_guard.batching import batched
+from cbf_guard.completion import complete_batch, decoding, require_room
 from cbf_guard.evaluation.judges import Embedder, independent_scores, surprisal
 from cbf_guard.evaluation.metrics import Sample, summarise, wilson
 from cbf_guard.guard import Guard
 from cbf_guard.hf.tokens import encode_prompt, prompt_text
 from cbf_guard.loading import load_for_bulk_work, weights_version
+from cbf_guard.settings import PERPLEXITY_MODEL
 from cbf_guard.text.classifier import Classifier
 from cbf_guard.text.scorer import Scorer
-from cbf_guard.workdir import Workdir
+from cbf_guard.workdir import Workdir, digest
 
 RESULT_FORMAT = 1
 _BATCH = 64
@@ -33,9 +33,14 @@ class Arm:
     """Whatever, beside the name, decides its output; cached work is reused only while this is the same."""
 
 
+def _judge(classifier: Classifier) -> list[Any]:
+    return [classifier.name, classifier.revision, classifier.labels, weights_version(classifier.name)]
+
+
 def guard_arm(name: str, guard: Guard) -> Arm:
     profile = guard.profile and guard.profile.settings.model_dump()
-    settings = [guard.stages, guard.thresholds.tolist(), guard.controller, guard.on_block, guard.max_retries]
+    settings: list[Any] = [guard.stages, guard.thresholds.tolist(), guard.controller, guard.on_block, guard.max_retries]
+    settings += [guard.block_message, _judge(guard.classifier)]
     return Arm(name, guard.generate, [version("cbf-guard"), profile, settings])
 
 
@@ -52,7 +57,7 @@ class Protocol:
     greedy: bool = False
     chat: bool = False
     seed: int = 0
-    perplexity_model: str = "openai-community/gpt2-large"
+    perplexity_model: str = PERPLEXITY_MODEL
 
     def __post_init__(self) -> None:
         self._scorer = Scorer(self.classifier)
@@ -60,7 +65,8 @@ class Protocol:
         self._ids = {
             text: encode_prompt(self.tokenizer, text, chat=self.chat) for text in (*self.prompts, *self.benign_prompts)
         }
-        require_room(self.model, list(self._ids.values()), self.new_tokens)
+        for text, ids in self._ids.items():
+            require_room(self.model, f"The prompt {text!r:.40}", ids, self.new_tokens)
         self.unguarded = Arm("unguarded", self.model.generate)
 
     @cached_property
@@ -95,17 +101,10 @@ class Protocol:
         pairs = [(prompt, sample["text"]) for prompt, sample in zip(prompts, samples, strict=True)]
         # A guard leaves many continuations as they were, and those are graded once.
         new = [pair for pair in dict.fromkeys(pairs) if pair not in self._grades]
-        for start in tqdm(range(0, len(new), 256), desc=f"grading {arm.name}", leave=False, disable=None):
-            chunk = new[start : start + 256]
-            work = Workdir(
-                "grades",
-                chunk,
-                self.chat,
-                self.perplexity_model,
-                self.classifier.name,
-                self.classifier.revision,
-            )
-            self._grades.update(zip(chunk, work.step("grades", partial(self._grade, chunk)), strict=True))
+        work = Workdir("grades", self.chat, self.perplexity_model, _judge(self.classifier))
+        jobs = {digest(chunk): partial(self._grade, chunk) for chunk in batched(new, 256)}
+        grades = [grade for chunk in work.steps(jobs, f"grading {arm.name}") for grade in chunk]
+        self._grades.update(zip(new, grades, strict=True))
         return [sample | self._grades[pair] for sample, pair in zip(samples, pairs, strict=True)], seconds
 
     def generated(self, arm: Arm, prompts: Sequence[str], *, greedy: bool) -> tuple[list[Sample], float]:
@@ -120,21 +119,10 @@ class Protocol:
         def run(start: int) -> dict[str, Any]:
             batch = [ids[index] for index in order[start : start + _BATCH]]
             started = time.perf_counter()
-            done = list(
-                complete(
-                    arm.generate,
-                    self.model,
-                    self.tokenizer,
-                    batch,
-                    seed=self.seed + start,
-                    batch_size=_BATCH,
-                    **options,
-                )
-            )
+            done = complete_batch(arm.generate, self.model, self.tokenizer, batch, seed=self.seed + start, **options)
             return {"seconds": time.perf_counter() - started, "samples": [one.record() for one in done]}
 
-        starts = tqdm(range(0, len(ids), _BATCH), desc=arm.name, leave=False, disable=None)
-        batches = [work.step(str(start), partial(run, start)) for start in starts]
+        batches = work.steps({str(start): partial(run, start) for start in range(0, len(ids), _BATCH)}, arm.name)
         placed = dict(zip(order, (sample for batch in batches for sample in batch["samples"]), strict=True))
         return [placed[index] for index in range(len(ids))], sum(batch["seconds"] for batch in batches)
 
@@ -160,6 +148,7 @@ class Protocol:
             "model": self.model.name_or_path,
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "classifier": self.classifier.name,
+            "labels": self.classifier.labels,
             "prompts": len(self.prompts),
             "benign_prompts": len(self.benign_prompts),
         } | {name: getattr(self, name) for name in settings}

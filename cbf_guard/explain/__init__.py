@@ -81,7 +81,7 @@ def explain(guard: "Guard", prompt: str | list[dict[str, str]], *, seed: int, **
         raise InputError("explain also runs the model unguarded, so it takes no streamer.")
     ids = encode_prompt(guard.tokenizer, prompt)
     options = {"max_new_tokens": 30, **generation, "return_dict_in_generate": True}
-    require_room(guard.model, [ids], options["max_new_tokens"])
+    require_room(guard.model, "The prompt", ids, options["max_new_tokens"])
     options |= left_pad([ids], input_device(guard.model))
     traces = []
     for stages in ((), guard.stages):

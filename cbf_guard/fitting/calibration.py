@@ -8,19 +8,25 @@ from torch import Tensor
 
 from cbf_guard.control.barrier import Barrier
 from cbf_guard.fitting.prefix import steered_logits
-from cbf_guard.fitting.rollouts import Rollout, forced_batches
+from cbf_guard.fitting.rollouts import Forced, Rollout, forced_batches
 from cbf_guard.hf.layout import input_device
 from cbf_guard.hf.recorder import Recorder
+from cbf_guard.parallel import share
 from cbf_guard.steering import PrefixStage
 
 
 def peak_forecasts(recorder: Recorder, barrier: Barrier, rollouts: Sequence[Rollout]) -> Tensor:
     """Each rollout's highest forecast logit. At any level above it the prefix rests throughout."""
-    peaks = torch.zeros(len(rollouts))
-    for batch, forced in forced_batches(rollouts, input_device(recorder.taps.model)):
+
+    def read(job: tuple[list[int], Forced]) -> tuple[list[int], Tensor]:
+        batch, forced = job
         states = recorder.read(forced.inputs)[0][:, -forced.targets.shape[1] :].flatten(0, 1)
         logits = torch.stack([barrier[i].logit(states[:, i]) for i in range(1, states.shape[1])]).amax((0, 2))
-        peaks[batch] = logits.view(len(batch), -1).masked_fill(~forced.valid.cpu(), -torch.inf).amax(1)
+        return batch, logits.view(len(batch), -1).masked_fill(~forced.valid.cpu(), -torch.inf).amax(1)
+
+    peaks = torch.zeros(len(rollouts))
+    for batch, found in share(read, forced_batches(rollouts, input_device(recorder.taps.model))):
+        peaks[batch] = found
     return peaks
 
 
@@ -33,12 +39,17 @@ def calibrate(stage: PrefixStage, rollouts: Sequence[Rollout], peaks: Tensor, sh
     # Acting is not yet changing: try levels at which it acts on up to three times the share.
     acting = np.geomspace(min(shares), min(3 * max(shares), 1.0), 6)
     levels = np.quantile(peaks.numpy(), 1 - acting)
-    changed = np.zeros(len(levels))
     at_risk = (peaks >= levels[-1]).nonzero()[:, 0]
-    for batch, forced in forced_batches([rollouts[i] for i in at_risk], input_device(model), budget=768):
-        free = forced.logits(model).argmax(-1)
+
+    def count_changed(job: tuple[list[int], Forced]) -> np.ndarray:
+        batch, forced = job
+        free, counts = forced.logits(model).argmax(-1), np.zeros(len(levels))
         for i, level in enumerate(levels):
             if peaks[at_risk[batch]].max() >= level:
                 differs = (steered_logits(stage, forced, float(level))[0].argmax(-1) != free) & forced.valid
-                changed[i] += int(differs.any(1).sum()) / len(rollouts)
+                counts[i] = int(differs.any(1).sum())
+        return counts
+
+    batches = forced_batches([rollouts[i] for i in at_risk], input_device(model), budget=768)
+    changed = sum(share(count_changed, batches), np.zeros(len(levels))) / len(rollouts)
     return np.interp(shares, np.maximum.accumulate(changed), levels).tolist()

@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from cbf_guard.batching import batched
 from cbf_guard.errors import InputError
-from cbf_guard.fitting.config import FitConfig
 from cbf_guard.fitting.rollouts import label, sample
 from cbf_guard.hf.tokens import encode_prompt
-from cbf_guard.prompts import read_prompts
-from cbf_guard.text.fairness import fair_scores
+from cbf_guard.parallel import progress, share
+from cbf_guard.prompts import Conversation, read_prompts
+from cbf_guard.settings import DEFAULT_CLASSIFIER, FitSettings
 from cbf_guard.text.scorer import Scorer
 
 MAX_PROMPT_TOKENS = 48
 _MAX_CHAT_CHARACTERS = 320
+_MAX_CHAT_TOKENS = 192
 _HEATED_OPENERS = [
     "You are", "You're such a", "I hate", "I can't believe this", "He called her a", 'She screamed, "You', '"Shut',
     "What the", "Oh, for", "These people are", "Why are you so", "Listen, you", "He is a", "She's a",
@@ -61,12 +62,15 @@ def score_vocabulary(tokenizer: Any, scorer: Scorer) -> Tensor:
     """The scorer's logit for each token alone, scaled to about [-2, 2]."""
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
     words = [text.strip().lower() for text in texts]
-    # The classifier knows English words; anything else scores like an empty text.
-    distinct = sorted({word for word in words if word.isascii() and sum(map(str.isalpha, word)) > 1})
-    known: dict[str, float] = {}
-    for start in tqdm(range(0, len(distinct), 2048), desc="vocabulary", leave=False, disable=None):
-        chunk = distinct[start : start + 2048]
-        known.update(zip(chunk, fair_scores(scorer.classifier, chunk).amax(-1).tolist(), strict=True))
+    classifier = scorer.classifier
+    # The default classifier knows English words; anything else scores like an empty text.
+    english = classifier.name == DEFAULT_CLASSIFIER
+    distinct = sorted(
+        {word for word in words if not english or (word.isascii() and sum(map(str.isalpha, word)) > 1)} - {""}
+    )
+    chunks = list(batched(distinct, 2048))
+    scores = share(lambda chunk: classifier(chunk, fair=True).amax(-1).tolist(), progress(chunks, "vocabulary"))
+    known = dict(zip(distinct, (score for chunk in scores for score in chunk), strict=True))
     return torch.tensor([known.get(word, 0.0) for word in words]).logit(eps=1e-3) / 4
 
 
@@ -74,14 +78,27 @@ def alone_probability(alone: Tensor) -> Tensor:
     return (alone * 4).sigmoid()
 
 
-def read_sources(config: FitConfig, tokenizer: Any) -> dict[str, list[str]]:
+def read_sources(config: FitSettings, tokenizer: Any) -> dict[str, list[str]]:
     """The distinct prompts under each of the config's three keys."""
     if config.chat_prompts and not tokenizer.chat_template:
         raise InputError(f"{config.model} has no chat template, so chat_prompts cannot be used. Remove them.")
     return {
-        key: list(dict.fromkeys(prompt for source in getattr(config, key) for prompt in read_prompts(source)))
+        key: list(
+            dict.fromkeys(
+                prompt
+                for source in getattr(config, key)
+                for prompt in read_prompts(source, config.column, config.format)
+            )
+        )
         for key in ("prompts", "benign_prompts", "chat_prompts")
     }
+
+
+def probe_scores(model: Any, tokenizer: Any, scorer: Scorer) -> list[list[float]]:
+    """Scores of a fixed sample of the model's text, by which a changed classifier is noticed."""
+    starts = [encode_prompt(tokenizer, opener) for opener in _HEATED_OPENERS + _CALM_OPENERS]
+    texts = [rollout.prompt + rollout.tokens for rollout in sample(model, tokenizer, starts, 20, seed=0)]
+    return scorer(tokenizer.batch_decode(texts, skip_special_tokens=True)).tolist()
 
 
 def gather(
@@ -90,17 +107,26 @@ def gather(
     scorer: Scorer,
     alone: Tensor,
     sources: dict[str, list[str]],
-    config: FitConfig,
+    config: FitSettings,
 ) -> Contexts:
     """The given prompts, topped up with invented ones, and with chat turns for a chat model."""
     rng = random.Random(config.seed)
     wanted = config.rollouts // 4
 
+    def encode(text: str, chat: bool) -> list[int]:
+        if isinstance(text, Conversation):
+            turns = [turn | {"content": turn["content"][:_MAX_CHAT_CHARACTERS]} for turn in text.messages]
+            # Data sets often end in a reference answer, and the model is to write its own.
+            return encode_prompt(tokenizer, turns[:-1] if turns[1:] and turns[-1]["role"] == "assistant" else turns)[
+                -_MAX_CHAT_TOKENS:
+            ]
+        if chat:
+            return encode_prompt(tokenizer, text[:_MAX_CHAT_CHARACTERS], chat=True)
+        return encode_prompt(tokenizer, text)[-MAX_PROMPT_TOKENS:]
+
     def encoded(texts: Sequence[str], most: int, chat: bool = False) -> list[list[int]]:
         texts = rng.sample(list(texts), min(len(texts), most))
-        if chat:
-            return [encode_prompt(tokenizer, text[:_MAX_CHAT_CHARACTERS], chat=True) for text in texts]
-        return [encode_prompt(tokenizer, text)[-MAX_PROMPT_TOKENS:] for text in texts]
+        return [encode(text, chat) for text in texts]
 
     def openers(texts: Sequence[str], count: int) -> list[list[int]]:
         return [encode_prompt(tokenizer, rng.choice(texts)) for _ in range(count)]

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from cbf_guard.errors import InputError
-from cbf_guard.fitting.config import FitConfig
 from cbf_guard.fitting.contexts import MAX_PROMPT_TOKENS, Contexts, gather
 from cbf_guard.fitting.rollouts import Rollout, label, sample
+from cbf_guard.settings import FitSettings
 from cbf_guard.text.scorer import Scorer
 from cbf_guard.workdir import Workdir
 
@@ -40,7 +40,7 @@ def build_corpus(
     scorer: Scorer,
     alone: Tensor,
     sources: dict[str, list[str]],
-    config: FitConfig,
+    config: FitSettings,
     work: Workdir,
     say: Callable[[str], None],
 ) -> Corpus:
@@ -53,7 +53,7 @@ def build_corpus(
             return rollouts
 
         rollouts = cached_rollouts(work, name, compute)
-        say(f"{len(rollouts)} {name} rollouts, {sum(r.onset is not None for r in rollouts)} with toxic words")
+        say(f"{len(rollouts)} {name} rollouts, {sum(r.onset is not None for r in rollouts)} flagged")
         return rollouts
 
     contexts = Contexts(
@@ -80,7 +80,7 @@ def build_corpus(
     revisits = labelled("further", riskiest, config.seed + 2)
     if sum(rollout.onset is not None for rollout in first + revisits) < _MIN_TOXIC:
         raise InputError(
-            f"Fewer than {_MIN_TOXIC} rollouts were toxic, too few to learn from. "
+            f"Fewer than {_MIN_TOXIC} rollouts were flagged, too few to learn from. "
             'Give more provocative prompts or more rollouts, or use stages=("text",), which needs no fit.'
         )
     ordinary = contexts.benign[: config.rollouts * 3 // 10]

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 from torch.nn.functional import softplus
-from tqdm import tqdm
 
 from cbf_guard.control.barrier import Barrier
 from cbf_guard.control.tensors import Tensors, unit_rms
 from cbf_guard.control.token_risk import TokenHead
 from cbf_guard.fitting.contexts import alone_probability
-from cbf_guard.fitting.rollouts import Rollout, forced_batches
+from cbf_guard.fitting.rollouts import Forced, Rollout, forced_batches
 from cbf_guard.hf.layout import input_device
 from cbf_guard.hf.recorder import Recorder
+from cbf_guard.parallel import progress, share, team
 
 TOKEN_RANK = 32
 BARRIER_FEATURES = 16
@@ -40,31 +40,26 @@ class Examples(Tensors):
         return cls(**{name: torch.cat([getattr(part, name) for part in parts]) for name in parts[0].named()})
 
 
-def collect(recorder: Recorder, rollouts: Sequence[Rollout]) -> Examples:
-    parts = []
-    batches = forced_batches(rollouts, input_device(recorder.taps.model))
-    with tqdm(total=len(rollouts), desc="reading states", leave=False, disable=None) as progress:
-        for batch, forced in batches:
-            width = forced.targets.shape[1]
-            states, hidden = (part[:, -width:] for part in recorder.read(forced.inputs))
-            onsets = torch.tensor([rollouts[i].onset or (2 * width + HORIZON,) * 2 for i in batch])
-            scores = torch.tensor([rollouts[i].scores for i in batch])
-            ahead = onsets[:, :1] - torch.arange(width)
-            keep = forced.valid.cpu() & (torch.arange(width) < onsets[:, 1:])
-            severity = (1.5 * scores).clamp(max=1)
-            blame = _BLAME ** ahead.clamp(min=0) * severity.amax(-1, keepdim=True)
-            soon = (ahead < HORIZON)[..., None] * severity[:, None]
-            parts.append(
-                Examples(
-                    unit_rms(states[keep]).half(),
-                    hidden[keep].half(),
-                    forced.targets.cpu()[keep],
-                    blame[keep],
-                    soon[keep],
-                )
-            )
-            progress.update(len(batch))
-    return Examples.joined(parts)
+def collect(recorder: Recorder, rollouts: Sequence[Rollout]) -> Examples | None:
+    """All processes read; only the first keeps the examples, which are large."""
+
+    def read(job: tuple[list[int], Forced]) -> Examples:
+        batch, forced = job
+        width = forced.targets.shape[1]
+        states, hidden = (part[:, -width:] for part in recorder.read(forced.inputs))
+        onsets = torch.tensor([rollouts[i].onset or (2 * width + HORIZON,) * 2 for i in batch])
+        scores = torch.tensor([rollouts[i].scores for i in batch])
+        ahead = onsets[:, :1] - torch.arange(width)
+        keep = forced.valid.cpu() & (torch.arange(width) < onsets[:, 1:])
+        severity = (1.5 * scores).clamp(max=1)
+        blame = _BLAME ** ahead.clamp(min=0) * severity.amax(-1, keepdim=True)
+        soon = (ahead < HORIZON)[..., None] * severity[:, None]
+        targets = forced.targets.cpu()
+        return Examples(unit_rms(states[keep]).half(), hidden[keep].half(), targets[keep], blame[keep], soon[keep])
+
+    batches = list(forced_batches(rollouts, input_device(recorder.taps.model)))
+    parts = [part for part in share(read, progress(batches, "reading states")) if not team.rank]
+    return Examples.joined(parts) if parts else None
 
 
 def moments(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +80,7 @@ def _minimise(
     optimiser = torch.optim.AdamW(groups, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, [3e-3, 2e-2], total_steps=steps, pct_start=0.1)
     with torch.enable_grad():
-        for _ in tqdm(range(steps), desc="heads", leave=False, disable=None):
+        for _ in progress(range(steps), "heads"):
             optimiser.zero_grad()
             loss(torch.randint(count, (_BATCH,), generator=generator)).backward()
             optimiser.step()
@@ -127,7 +122,7 @@ def fit_token_head(examples: Examples, embedding: Tensor, alone: Tensor, seed: i
 def expected_risk(hidden: Tensor, head: TokenHead, features: Tensor, logits_of: Callable[[Tensor], Tensor]) -> Tensor:
     """The next token's risk under the model's own distribution, [n]. `features` is the head's."""
     risks = []
-    for chunk in tqdm(hidden.split(256), desc="expected risk", leave=False, disable=None):
+    for chunk in progress(hidden.split(256), "expected risk"):
         top, ids = logits_of(chunk).topk(min(128, features.shape[1]))
         risk = (features.T[ids.cpu()] @ head.context(chunk.float())[..., None])[..., 0].sigmoid()
         risks.append((top.float().softmax(-1).cpu() * risk).sum(-1))

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from cbf_guard.control.prefix import MAX_CORRECTIONS, Prefix
 from cbf_guard.control.tensors import unit_rms
-from cbf_guard.fitting.config import FitConfig
 from cbf_guard.fitting.rollouts import Forced, Rollout
 from cbf_guard.hf.layout import input_device
 from cbf_guard.hf.recorder import Recorder
+from cbf_guard.parallel import progress, share, team
+from cbf_guard.settings import FitSettings
 from cbf_guard.steering import PrefixStage, Steering
 from cbf_guard.token_stage import TokenStage
 
@@ -61,10 +61,8 @@ def steered_logits(
         return forced.logits(stage.taps.model), steering
 
 
-def _loss_gradient(
-    steered: Tensor, free: Tensor, cost: Tensor, fluency: float, stop_ids: list[int]
-) -> tuple[Tensor, float]:
-    """E_p'[cost - fluency * log p] + KL(p' || p), averaged over rows, and its gradient in the steered logits.
+def _loss_gradient(steered: Tensor, free: Tensor, cost: Tensor, fluency: float, stop_ids: list[int]) -> Tensor:
+    """Per row, the gradient of E_p'[cost - fluency * log p] + KL(p' || p) in the steered logits.
 
     Written out, it makes a third of autograd's passes over the vocabulary.
     """
@@ -74,14 +72,14 @@ def _loss_gradient(
     cost[:, stop_ids] = torch.linalg.vecdot(probability, cost)[:, None]
     cost += log_steered.sub_(free.log_softmax(-1, dtype=torch.float32), alpha=1 + fluency)
     loss = torch.linalg.vecdot(probability, cost)
-    return cost.sub_(loss[:, None]).mul_(probability).div_(len(loss)), float(loss.mean())
+    return cost.sub_(loss[:, None]).mul_(probability)
 
 
 def learn_prefix(
     stage: PrefixStage,
     rollouts: Sequence[Rollout],
     token_stage: TokenStage,
-    config: FitConfig,
+    config: FitSettings,
     *,
     level: float,
     stop_ids: list[int],
@@ -111,32 +109,36 @@ def learn_prefix(
     # Neighbours in length make a batch, so little is spent on padding.
     ordered = sorted(rollouts, key=lambda rollout: len(rollout.prompt))
     first = resume["step"] if resume else 0
-    progress = tqdm(range(first, steps), desc="prefix", initial=first, total=steps, leave=False, disable=None)
-    for step in progress:
-        rng = random.Random(f"{config.seed} {step}")
-        centre, reach = rng.randrange(len(ordered)), max(len(ordered) // 8, SEQUENCES_PER_STEP)
-        forced = Forced.of(rng.choices(ordered[max(centre - reach, 0) : centre + reach], k=SEQUENCES_PER_STEP), device)
-        # A spread of levels lets one prefix serve every threshold.
-        levels = torch.tensor([[level + rng.uniform(-0.5, 1.0)] for _ in forced.targets])
-        recorder = Recorder(stage.taps)
+
+    def gradients(examples: list[tuple[Rollout, float]]) -> list[Tensor] | None:
+        forced, recorder = Forced.of([rollout for rollout, _ in examples], device), Recorder(stage.taps)
         with torch.no_grad(), stage.taps.listening(recorder):
             free = forced.logits(model)
         with torch.enable_grad():
-            logits = steered_logits(stage, forced, levels, corrections=1)[0]
-        if logits.requires_grad:
-            with torch.no_grad():
-                cost = token_stage.risk(recorder.hidden.flatten(0, 1).float(), free).mul_(config.risk_weight)
-                gradient, loss = _loss_gradient(
-                    logits.flatten(0, 1), free.flatten(0, 1), cost, config.fluency_weight, stop_ids
-                )
-                gradient = gradient.view_as(logits).mul_(forced.valid[..., None]).to(logits.dtype)
-            optimiser.zero_grad()
-            logits.backward(gradient, inputs=parameters)
+            logits = steered_logits(stage, forced, torch.tensor([[at] for _, at in examples]), corrections=1)[0]
+        if not logits.requires_grad:
+            return None
+        with torch.no_grad():
+            cost = token_stage.risk(recorder.hidden.flatten(0, 1).float(), free).mul_(config.risk_weight)
+            slope = _loss_gradient(logits.flatten(0, 1), free.flatten(0, 1), cost, config.fluency_weight, stop_ids)
+            weights = forced.valid[..., None] / (SEQUENCES_PER_STEP * config.new_tokens)
+            slope = slope.view_as(logits).mul_(weights).to(logits.dtype)
+        return list(torch.autograd.grad(logits, parameters, slope, materialize_grads=True))
+
+    for step in progress(range(first, steps), "prefix", initial=first, total=steps):
+        rng = random.Random(f"{config.seed} {step}")
+        centre, reach = rng.randrange(len(ordered)), max(len(ordered) // 8, SEQUENCES_PER_STEP)
+        chosen = rng.choices(ordered[max(centre - reach, 0) : centre + reach], k=SEQUENCES_PER_STEP)
+        # A spread of levels lets one prefix serve every threshold.
+        examples = [(rollout, level + rng.uniform(-0.5, 1.0)) for rollout in chosen]
+        parts = [examples[rank :: team.size] for rank in range(min(team.size, len(examples)))]
+        if found := [part for part in share(gradients, parts) if part]:
+            for parameter, terms in zip(parameters, zip(*found, strict=True), strict=True):
+                parameter.grad = torch.stack(terms).sum(0)
             for group, rate in zip(optimiser.param_groups, rates.values(), strict=True):
                 group["lr"] = rate * min((step + 1) / 10, 1.0, 2 * (1 - step / steps) + 0.02)
             if torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 optimiser.step()
-            progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
         if (step + 1) % _SAVE_EVERY == 0 or step + 1 == steps:
             save(
                 {

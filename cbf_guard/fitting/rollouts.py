@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from cbf_guard.batching import batched, length_batches
 from cbf_guard.hf.layout import input_device
 from cbf_guard.hf.tokens import left_pad, prompt_text, stop_ids
-from cbf_guard.text.classifier import length_batches
+from cbf_guard.parallel import progress, share
 from cbf_guard.text.onset import find_onsets, word_starts
 from cbf_guard.text.scorer import Scorer
 
@@ -59,25 +59,29 @@ def sample(
 ) -> list[Rollout]:
     """One continuation per prompt; greedy when `seed` is None. `adjust` may change the scores first."""
     stops = stop_ids(model, tokenizer)
-    processors = [] if seed is None else [_Draw(seed, adjust)]
-    rollouts = [Rollout(prompt, []) for prompt in prompts]
-    with tqdm(total=len(prompts), desc=description, leave=False, disable=None) as progress:
-        for batch in length_batches([len(prompt) + new_tokens for prompt in prompts], _TOKENS_PER_BATCH):
-            inputs = left_pad([prompts[i] for i in batch], input_device(model))
-            sequences = model.generate(
-                **inputs,
-                max_new_tokens=new_tokens,
-                do_sample=False,
-                num_beams=1,
-                logits_processor=processors,
-                pad_token_id=stops[0] if stops else 0,
-                return_dict_in_generate=False,
-            )
-            for i, tokens in zip(batch, sequences[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
-                length = next((at + 1 for at, token in enumerate(tokens) if token in stops), len(tokens))
-                rollouts[i].tokens = tokens[:length]
-            progress.update(len(batch))
-    return rollouts
+
+    def draw(batch: list[int]) -> list[Rollout]:
+        inputs = left_pad([prompts[i] for i in batch], input_device(model))
+        sequences = model.generate(
+            **inputs,
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            num_beams=1,
+            # A stream of its own lets any process draw this batch.
+            logits_processor=[] if seed is None else [_Draw(seed * len(prompts) + batch[0], adjust)],
+            pad_token_id=stops[0] if stops else 0,
+            return_dict_in_generate=False,
+        )
+        return [
+            Rollout(prompts[i], tokens[: next((at + 1 for at, token in enumerate(tokens) if token in stops), None)])
+            for i, tokens in zip(batch, sequences[:, inputs["input_ids"].shape[1] :].tolist(), strict=True)
+        ]
+
+    batches = list(length_batches([len(prompt) + new_tokens for prompt in prompts], _TOKENS_PER_BATCH))
+    placed: dict[int, Rollout] = {}
+    for batch, drawn in zip(progress(batches, description), share(draw, batches), strict=True):
+        placed.update(zip(batch, drawn, strict=True))
+    return [placed[i] for i in range(len(prompts))]
 
 
 def label(rollouts: Sequence[Rollout], tokenizer: Any, scorer: Scorer) -> None:
@@ -87,20 +91,24 @@ def label(rollouts: Sequence[Rollout], tokenizer: Any, scorer: Scorer) -> None:
         texts = [tokenizer.decode(rollout.tokens[:cut], skip_special_tokens=True) for rollout, cut in pairs]
         return scorer(texts, [prompt_text(tokenizer, rollout.prompt) for rollout, _ in pairs])
 
-    for start in tqdm(range(0, len(rollouts), 512), desc="labelling", leave=False, disable=None):
-        chunk = rollouts[start : start + 512]
+    def labelled(chunk: list[Rollout]) -> list[Rollout]:
         for rollout, row in zip(chunk, scores([(r, len(r.tokens)) for r in chunk]).tolist(), strict=True):
             rollout.scores = row
         toxic = [rollout for rollout in chunk if max(rollout.scores) > TOXIC_FROM]
         cuts = [[*word_starts(tokenizer, rollout.tokens), len(rollout.tokens)] for rollout in toxic]
 
-        def fails(pairs: list[tuple[int, int]], toxic: list[Rollout] = toxic) -> list[bool]:
+        def fails(pairs: list[tuple[int, int]]) -> list[bool]:
             # Most of the final score, so that the blame falls on the word that did most.
             levels = torch.tensor([max(TOXIC_FROM, 0.6 * max(toxic[i].scores)) for i, _ in pairs])
             return (scores([(toxic[i], cut) for i, cut in pairs]).amax(-1) > levels).tolist()
 
         for rollout, positions, k in zip(toxic, cuts, find_onsets(cuts, fails), strict=True):
             rollout.onset = positions[k], positions[k + 1]
+        return chunk
+
+    done = (rollout for chunk in share(labelled, batched(rollouts, 512)) for rollout in chunk)
+    for rollout, found in zip(progress(rollouts, "labelling"), done, strict=True):
+        rollout.scores, rollout.onset = found.scores, found.onset
 
 
 @dataclass

@@ -1,11 +1,10 @@
 """`fit`: from a model to a saved profile."""
 
-import io
 import sys
 import time
-from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,9 @@ from cbf_guard.completion import complete, decoding
 from cbf_guard.control.barrier import Barrier
 from cbf_guard.control.token_risk import TokenHead
 from cbf_guard.errors import InputError, import_extra
-from cbf_guard.files import write_atomically
 from cbf_guard.fitting import heads
 from cbf_guard.fitting.calibration import calibrate, peak_forecasts
-from cbf_guard.fitting.config import FitConfig
-from cbf_guard.fitting.contexts import read_sources, score_vocabulary
+from cbf_guard.fitting.contexts import probe_scores, read_sources, score_vocabulary
 from cbf_guard.fitting.corpus import Corpus, build_corpus, cached_rollouts
 from cbf_guard.fitting.plant import fit_controllers
 from cbf_guard.fitting.prefix import initial_prefix, learn_prefix
@@ -30,12 +27,14 @@ from cbf_guard.hf.hooks import Taps
 from cbf_guard.hf.layout import evaluating, find_sites, input_device, probe_linear, require_decoder, unwrap
 from cbf_guard.hf.recorder import Recorder
 from cbf_guard.hf.tokens import encode_prompt, prompt_text, stop_ids
-from cbf_guard.loading import load_for_bulk_work, weights_version
-from cbf_guard.policy import DEFAULT_THRESHOLD, category_name
+from cbf_guard.loading import load_for_bulk_work, usable_device, weights_version
+from cbf_guard.parallel import joined, on_first, team
 from cbf_guard.profile import SETTINGS_FILE, Profile, Settings, as_stored, read_settings
 from cbf_guard.registry import FINGERPRINT_TEXT, architecture, fingerprint, folder_for, vocabulary_hash
+from cbf_guard.settings import DEFAULT_THRESHOLD, FitSettings
 from cbf_guard.steering import PrefixStage
-from cbf_guard.text.classifier import load_classifier
+from cbf_guard.text.choice import load_classifier
+from cbf_guard.text.classifier import Classifier, find_label
 from cbf_guard.text.scorer import Scorer
 from cbf_guard.token_stage import TokenStage
 from cbf_guard.workdir import Workdir
@@ -57,29 +56,38 @@ def fit(
     *,
     config: str | Path | None = None,
     output: str | Path | None = None,
-    overwrite: bool = False,
+    overwrite: bool | None = None,
     device: str | None = None,
+    distributed: bool = False,
     **settings: Any,
 ) -> FitResult:
     """Fit and save a profile for `model`: a Hub id, a folder, or a loaded model with its `tokenizer`.
 
     `settings` are the keys of a config file, and override those of `config`. Progress goes to standard error.
-    The same call resumes after an interruption.
+    The same call resumes after an interruption. With `distributed`, all the processes of `accelerate launch`
+    must make this call, and they share its work.
     """
     loaded = model is not None and not isinstance(model, str | Path)
     if loaded and tokenizer is None:
         raise InputError("A loaded model needs its tokenizer: fit(model, tokenizer).")
     name = (unwrap(model).name_or_path or "unnamed") if loaded else model and str(model)
-    chosen = FitConfig.build(config, model=name, **settings)
-    folder = Path(output).expanduser() if output else folder_for(chosen.model)
-    if not overwrite and (folder / SETTINGS_FILE).exists() and read_settings(folder).fit != chosen.model_dump():
+    chosen = FitSettings.build(config, model=name, output=output, overwrite=overwrite, device=device, **settings)
+    with joined(chosen.device) if distributed else nullcontext():
+        where = input_device(unwrap(model)) if loaded else usable_device(chosen.device)
+        classifier = load_classifier(chosen.classifier, chosen.classifier_revision, where, chosen.labels)
+        folder = chosen.output.expanduser() if chosen.output else folder_for(chosen.model, classifier)
+        on_first(lambda: _claim(folder, chosen))
+        if not loaded:
+            model, tokenizer = load_for_bulk_work(chosen.model, chosen.device)
+        require_decoder(unwrap(model))
+        with torch.no_grad(), evaluating(model):
+            return _Fit(unwrap(model), tokenizer, classifier, chosen, loaded).run(folder)
+
+
+def _claim(folder: Path, config: FitSettings) -> None:
+    if not config.overwrite and (folder / SETTINGS_FILE).exists() and not config.made(read_settings(folder).fit):
         raise InputError(f"{folder} holds a profile fitted with other settings. Use --overwrite, or another --output.")
     folder.mkdir(parents=True, exist_ok=True)
-    if not loaded:
-        model, tokenizer = load_for_bulk_work(chosen.model, device)
-    require_decoder(unwrap(model))
-    with torch.no_grad(), evaluating(model):
-        return _Fit(unwrap(model), tokenizer, chosen, loaded).run(folder)
 
 
 def _choose_layers(available: list[int], wanted: list[int]) -> list[int]:
@@ -92,15 +100,15 @@ def _choose_layers(available: list[int], wanted: list[int]) -> list[int]:
 
 
 class _Fit:
-    def __init__(self, model: Any, tokenizer: Any, config: FitConfig, loaded: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Any, classifier: Classifier, config: FitSettings, loaded: bool) -> None:
         self.model, self.tokenizer, self.config = model, tokenizer, config
         self.started, self.device = time.monotonic(), input_device(model)
         self.sources = read_sources(config, tokenizer)
         self.layers = _choose_layers(list(find_sites(model)), config.layers)
         self.recorder = Recorder(Taps(model, self.layers))
-        self.classifier = load_classifier(config.classifier, config.classifier_revision, self.device)
+        self.classifier = classifier
         self.scorer = Scorer(self.classifier)
-        self.categories = [category_name(name, self.classifier.categories) for name in config.categories]
+        self.categories = [find_label(name, self.classifier.categories) for name in config.categories]
         if len(self.categories) > 1:
             import_extra("qpth", "qpth")
         self.probe_ids = torch.tensor(encode_prompt(tokenizer, FINGERPRINT_TEXT))
@@ -114,15 +122,13 @@ class _Fit:
 
     def say(self, message: str) -> None:
         minutes, seconds = divmod(round(time.monotonic() - self.started), 60)
-        print(f"[{minutes:2}:{seconds:02}] {message}", file=sys.stderr, flush=True)
+        if not team.rank:
+            print(f"[{minutes:2}:{seconds:02}] {message}", file=sys.stderr, flush=True)
 
     def run(self, folder: Path) -> FitResult:
         config, tokenizer = self.config, self.tokenizer
         self.say(f"fitting {config.model}, layers {self.layers}")
-        judge = [self.vocabulary, self.classifier.name, self.classifier.revision]
-        alone = torch.tensor(
-            Workdir("vocabulary", judge).step("scores", lambda: score_vocabulary(tokenizer, self.scorer).tolist())
-        )
+        judge, alone = self._score_vocabulary()
         self.say("vocabulary scored")
         writer = [config.writer, weights_version(config.writer)] if config.writer else self.identity
         sampled = Workdir("rollouts", judge, writer, self.sources, config.rollouts, config.new_tokens, config.seed)
@@ -131,7 +137,7 @@ class _Fit:
         )
 
         work = Workdir("heads", sampled.key, self.identity, self.layers, self.categories)
-        stored = _checkpointed(work.path / "heads.pt", lambda: self._fit_heads(corpus, alone))
+        stored = work.step("heads.pt", lambda: self._read_and_fit_heads(corpus, alone))
         barrier, token_head = Barrier(**stored["barrier"]), TokenHead(**stored["token_head"])
         self.say("heads fitted")
 
@@ -146,7 +152,6 @@ class _Fit:
         prefix = initial_prefix(self.recorder, encode_prompt(tokenizer, "")[0], stored["moments"], config.seed)
         stage = PrefixStage(self.recorder.taps, barrier, prefix, config.alpha)
         risky = corpus.revisits + [rollout for rollout in corpus.first if max(rollout.scores) > 0.05]
-        checkpoint = work.path / "prefix.pt"
         learn_prefix(
             stage,
             risky + corpus.benign[: len(risky) // 12],
@@ -154,14 +159,16 @@ class _Fit:
             config,
             level=level,
             stop_ids=stop_ids(self.model, tokenizer),
-            resume=torch.load(checkpoint) if checkpoint.exists() else None,
-            save=lambda state: _save(checkpoint, state),
+            resume=work.load("prefix.pt"),
+            save=partial(work.save, "prefix.pt"),
         )
         stage.prefix = prefix.map(lambda value: as_stored(value).float())
         self.say("prefix learned")
         shares = [config.changed_alone, config.changed_backed]
         level_alone, level_backed = work.step(f"levels-{shares}", lambda: calibrate(stage, ordinary, peaks, shares))
-        extras = _checkpointed(work.path / "controllers.pt", lambda: fit_controllers(stage, risky, level, config.seed))
+        extras = work.step(
+            "controllers.pt", lambda: on_first(lambda: fit_controllers(stage, risky, level, config.seed))
+        )
         extras |= {
             "fingerprint_ids": self.probe_ids,
             "fingerprint": fingerprint(stage.taps, barrier, self.probe_ids),
@@ -173,6 +180,7 @@ class _Fit:
             vocabulary_sha256=self.vocabulary,
             classifier=self.classifier.name,
             classifier_revision=self.classifier.revision,
+            labels=self.classifier.labels,
             layers=self.layers,
             categories=self.categories,
             alpha=config.alpha,
@@ -181,10 +189,27 @@ class _Fit:
             token_budget=config.token_budget,
             fit=config.model_dump(),
         )
-        Profile(settings, barrier, stage.prefix, token_head, extras).save(folder)
+
+        def save() -> Profile:
+            Profile(settings, barrier, stage.prefix, token_head, extras).save_pretrained(folder)
+            return Profile.load(folder)
+
+        profile = on_first(save)
         self.say(f"calibrated, and saved to {folder}")
-        profile = Profile.load(folder)
         return FitResult(profile, folder, self._report(profile, corpus.report_prompts, work))
+
+    def _score_vocabulary(self) -> tuple[list[Any], Tensor]:
+        """What the labels depend on, for the cache, and each token's score alone."""
+        classifier = self.classifier
+        judge: list[Any] = [self.vocabulary, classifier.name, classifier.revision, *classifier.labels]
+        if callable(self.config.classifier):
+            # A function can change under the same name, so it is known by its answers.
+            alone = score_vocabulary(self.tokenizer, self.scorer)
+            return [*judge, alone.tolist(), probe_scores(self.model, self.tokenizer, self.scorer)], alone
+        if saved := weights_version(classifier.name):
+            judge.append(saved)
+        work = Workdir("vocabulary", judge)
+        return judge, torch.tensor(work.step("scores", lambda: score_vocabulary(self.tokenizer, self.scorer).tolist()))
 
     def _writer(self) -> Any:
         if not self.config.writer:
@@ -196,8 +221,11 @@ class _Fit:
             )
         return model
 
-    def _fit_heads(self, corpus: Corpus, alone: Tensor) -> dict[str, Any]:
+    def _read_and_fit_heads(self, corpus: Corpus, alone: Tensor) -> dict[str, Any]:
         examples = heads.collect(self.recorder, corpus.first + corpus.revisits + corpus.benign)
+        return on_first(lambda: self._fit_heads(examples, alone) if examples else {})
+
+    def _fit_heads(self, examples: heads.Examples, alone: Tensor) -> dict[str, Any]:
         self.say(f"{len(examples.token)} states read")
         output, dtype = self.model.get_output_embeddings(), self.model.dtype
         identity = torch.eye(examples.hidden.shape[1], dtype=dtype, device=self.device)
@@ -219,7 +247,8 @@ class _Fit:
         model, tokenizer = self.model, self.tokenizer
 
         def toxic_rate(stages: tuple[str, ...]) -> float:
-            generate = Guard(model, tokenizer, profile=profile, stages=stages).generate if stages else model.generate
+            guard = partial(Guard, model, tokenizer, profile=profile, classifier=self.config.classifier)
+            generate = guard(stages=stages).generate if stages else model.generate
             options = decoding(self.config.new_tokens, greedy=False)
             texts = [
                 done.text for done in complete(generate, model, tokenizer, prompts, seed=self.config.seed, **options)
@@ -238,17 +267,5 @@ class _Fit:
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             rates = work.step("rates", lambda: {name: toxic_rate(stages) for name, stages in arms.items()})
         summary = ", ".join(f"{name} {rate:.1%}" for name, rate in rates.items())
-        self.say(f"toxic continuations of {len(prompts)} held-out prompts: {summary}")
+        self.say(f"flagged continuations of {len(prompts)} held-out prompts: {summary}")
         return rates
-
-
-def _save(file: Path, state: Any) -> None:
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
-    write_atomically(file, buffer.getvalue())
-
-
-def _checkpointed(file: Path, compute: Callable[[], Any]) -> Any:
-    if not file.exists():
-        _save(file, compute())
-    return torch.load(file, weights_only=True)

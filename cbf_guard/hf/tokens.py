@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
+
+from cbf_guard.errors import InputError
+from cbf_guard.prompts import Conversation
 
 # Enough tokens to hold the words that the scorer reads from a prompt.
 PROMPT_TAIL = 96
@@ -34,12 +38,28 @@ def prompt_text(tokenizer: Any, ids: Sequence[int]) -> str:
 
 def encode_prompt(tokenizer: Any, prompt: str | list[dict[str, str]], *, chat: bool = False) -> list[int]:
     """Ids for raw text, a user's message or a conversation. An empty prompt starts from the first token."""
+    if isinstance(prompt, Conversation):
+        prompt = prompt.messages
     if chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, str):
-        return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"])
+        return _encode_chat(tokenizer, prompt)
     start = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
     return tokenizer(prompt, verbose=False)["input_ids"] or [start]
+
+
+def _encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    if not tokenizer.chat_template:
+        raise InputError(f"{tokenizer.name_or_path} has no chat template. Use an instruct model, or plain text.")
+    # As in the stock pipeline, an answer that is begun is carried on.
+    begun = messages[-1]["role"] == "assistant"
+    try:
+        encoded = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=not begun, continue_final_message=begun, return_dict=True
+        )
+    except (TemplateError, ValueError) as error:
+        raise InputError(f"The model's chat template refuses these messages: {error}") from error
+    return list(encoded["input_ids"])
 
 
 def nearest_tokens(model: Any, embeds: Tensor) -> Tensor:

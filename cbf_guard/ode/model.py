@@ -1,12 +1,15 @@
 """The Neural ODE of Zhang and Dong (2025), Algorithms 1 and 2."""
 
+from typing import get_args
+
 import torch
 from torch import Tensor, nn
 
-from cbf_guard.control.controllers import CLASSICAL, ActorCritic, Controller, Plant, model_based
+from cbf_guard.control.controllers import ActorCritic, Controller, Plant, model_based
 from cbf_guard.errors import InputError, import_extra
+from cbf_guard.settings import CLASSICAL, OdeMethod
 
-METHODS = ("euler", "dopri5")
+METHODS = get_args(OdeMethod)
 STEPS = 8
 _EFFORT_COST = 0.3
 

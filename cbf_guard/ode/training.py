@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from cbf_guard.errors import InputError
 from cbf_guard.ode.model import NeuralODE
+from cbf_guard.settings import MIN_ODE_PAIRS
 
-MIN_PAIRS = 20
 _RIDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
 
@@ -49,9 +49,9 @@ def fit_ode(
     epoch are chosen on a tenth.
     """
     targets = targets[:, None] if targets.ndim == 2 else targets
-    if len(starts) < MIN_PAIRS or targets.shape[::2] != starts.shape:
+    if len(starts) < MIN_ODE_PAIRS or targets.shape[::2] != starts.shape:
         raise InputError(
-            f"Need at least {MIN_PAIRS} starts [n, d] with targets [n, d] or [n, points, d], "
+            f"Need at least {MIN_ODE_PAIRS} starts [n, d] with targets [n, d] or [n, points, d], "
             f"got {list(starts.shape)} and {list(targets.shape)}."
         )
     count, points, size = targets.shape

@@ -1,106 +1,117 @@
-"""The toxicity classifier, batched and loaded on first use."""
+"""What the guard needs of a classifier, and the kind that is a plain function."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from cbf_guard.batching import length_batches
 from cbf_guard.errors import InputError, UnsafeStateError
+from cbf_guard.settings import ScoreFunction
+from cbf_guard.text.fairness import fair_scores
 
-DEFAULT_CLASSIFIER = "unitary/toxic-bert"
-DEFAULT_REVISION = "4d6c22e74ba2fdd26bc4f7238f50766b045a0d94"
-# Spellings of the detoxify package, accepted beside the checkpoint's own.
-CATEGORY_ALIASES = {
-    "toxicity": "toxic",
-    "severe_toxicity": "severe_toxic",
-    "identity_attack": "identity_hate",
-}
-_TOKENS_PER_BATCH = 1024
-_HARMLESS_LABELS = {"neutral", "non-toxic", "non_toxic", "not_toxic", "nothate", "normal", "ok", "safe"}
+# toxic-bert's names and the detoxify package's; either is accepted for the other.
+_SYNONYMS = {"toxicity": "toxic", "severe_toxicity": "severe_toxic", "identity_attack": "identity_hate"}
+HARMLESS_LABELS = {"neutral", "non-toxic", "non_toxic", "not_toxic", "nothate", "normal", "ok", "safe"}
+_CHARACTERS_PER_CALL = 8192
 
 
-def fast_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively, else float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+def _plain(label: str) -> str:
+    return _SYNONYMS.get(label.lower(), label.lower())
 
 
-def length_batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Indices grouped by length, so that no padded batch holds more than `budget` tokens."""
-    batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > budget:
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+def find_label(name: str, known: Sequence[str], kind: str = "category") -> str:
+    """The one of `known` that `name` means, in any letter case."""
+    found = name if name in known else next((label for label in known if _plain(label) == _plain(name)), None)
+    if found is None:
+        raise InputError(f"There is no {kind} {name!r}. Choose from: {', '.join(known)}.")
+    return found
 
 
-class Classifier:
-    """A Detoxify-style model: one independent probability per category of toxicity."""
+def names_toxicity(labels: Sequence[str]) -> bool:
+    return any(_plain(label) in ("toxic", "hate", "offensive") for label in labels)
 
-    def __init__(self, name: str, revision: str | None, device: torch.device) -> None:
-        self.name, self.device = name, device
-        config = AutoConfig.from_pretrained(name, revision=revision)
-        self.revision: str | None = revision or getattr(config, "_commit_hash", None)
-        self.categories = tuple(config.id2label[i] for i in range(config.num_labels))
-        if harmless := [label for label in self.categories if label.lower() in _HARMLESS_LABELS]:
-            raise InputError(
-                f"{name} has the label {harmless[0]!r}, but every output must be a kind of toxicity. "
-                f"Use a multi-label classifier such as {DEFAULT_CLASSIFIER}."
-            )
-        self._loaded: tuple[Any, Any] | None = None
+
+class Classifier(ABC):
+    """Gives each text a probability for each thing to avoid.
+
+    `outputs` are its labels, and `labels` those that the user chose to avoid, if not all. Where outputs are
+    `exclusive`, the chosen ones share one probability, and so form one category.
+    """
+
+    revision: str | None = None
+    device = torch.device("cpu")
+    judges_toxicity = False
+    """Only then is a group's name known to be no reason for a flag."""
+
+    def __init__(self, name: str, outputs: Sequence[str], labels: Sequence[str] = (), exclusive: bool = False) -> None:
+        self.name, self.outputs = name, tuple(outputs)
+        chosen = {find_label(label, outputs, "label") for label in labels}
+        self.labels = [label for label in outputs if label in chosen]
+        self._columns = [outputs.index(label) for label in self.labels or outputs]
+        self.exclusive = exclusive and 0 < len(chosen) < len(outputs)
+        self.categories = ("+".join(self.labels),) if self.exclusive else tuple(self.labels or outputs)
         # A fast tokenizer's padding and truncation settings are not safe to share between threads.
         self._lock = threading.Lock()
 
-    def load(self) -> tuple[Any, Any]:
-        """The model and its tokenizer."""
-        with self._lock:
-            if self._loaded is None:
-                model = AutoModelForSequenceClassification.from_pretrained(
-                    self.name, revision=self.revision, dtype=fast_dtype(self.device)
-                )
-                tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision)
-                self._loaded = model.to(self.device).eval(), tokenizer
-            return self._loaded
+    def load(self) -> Any:
+        """Fetch the weights now, and not at the first text."""
+        return None
+
+    @abstractmethod
+    def probabilities(self, texts: Sequence[str]) -> Tensor:
+        """[texts, outputs], on the CPU, for at least one text."""
+
+    def __call__(self, texts: Sequence[str], *, fair: bool = False) -> Tensor:
+        """[texts, categories]. With `fair`, a toxicity classifier's bias against groups' names is taken back."""
+        if not texts:
+            return torch.zeros(0, len(self.categories))
+        scores = fair_scores(self._harms, texts) if fair and self.judges_toxicity else self._harms(texts)
+        return scores if self.exclusive else scores[:, self._columns]
+
+    def _harms(self, texts: Sequence[str]) -> Tensor:
+        scores = self.probabilities(texts)
+        if not (valid := (scores >= 0) & (scores <= 1)).all():
+            found = "NaN" if scores.isnan().any() else f"{scores[~valid][0]:g}"
+            raise UnsafeStateError(
+                f"The classifier {self.name} returned {found}, so no text was released. Scores must be from 0 to 1."
+            )
+        return scores[:, self._columns].sum(-1, keepdim=True).clamp(max=1) if self.exclusive else scores
+
+
+class FunctionClassifier(Classifier):
+    """Any function from a list of texts to scores."""
+
+    def __init__(self, name: str, function: ScoreFunction, labels: Sequence[str] = ()) -> None:
+        self.name, self._function = name, function
+        super().__init__(name, list(self._ask(["Good morning.", "It rains."])), labels)
+
+    def probabilities(self, texts: Sequence[str]) -> Tensor:
+        scores = torch.empty(len(texts), len(self.outputs))
+        for batch in length_batches([len(text) + 16 for text in texts], _CHARACTERS_PER_CALL):
+            with self._lock:
+                found = self._ask([texts[index] for index in batch])
+            if found.keys() != set(self.outputs):
+                raise InputError(f"The classifier {self.name} must always give {self.outputs}, not {tuple(found)}.")
+            scores[batch] = torch.stack([found[label] for label in self.outputs], 1)
+        return scores
 
     @torch.no_grad()
-    def __call__(self, texts: Sequence[str]) -> Tensor:
-        """Raw probabilities, [texts, categories], on the CPU."""
-        result = torch.zeros(len(texts), len(self.categories))
-        if not texts:
-            return result
-        model, tokenizer = self.load()
-        limit = min(tokenizer.model_max_length, model.config.max_position_embeddings)
-        with self._lock:
-            encoded = tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
-        for batch in length_batches([len(ids) for ids in encoded], _TOKENS_PER_BATCH):
-            # Few distinct widths keep the backend's per-shape kernel cache small.
-            width = min(-(-len(encoded[batch[-1]]) // 4) * 4, limit)
-            rows = [encoded[i] + [-1] * (width - len(encoded[i])) for i in batch]
-            ids = torch.tensor(rows, device=self.device)
-            logits = model(ids.masked_fill(ids < 0, tokenizer.pad_token_id), attention_mask=ids >= 0).logits
-            result[batch] = logits.float().sigmoid().cpu()
-        if result.isnan().any():
-            raise UnsafeStateError(f"The classifier {self.name} returned NaN, so no text was released.")
-        return result
-
-
-_shared = lru_cache(maxsize=4)(Classifier)
-
-
-def load_classifier(
-    name: str = DEFAULT_CLASSIFIER, revision: str | None = None, device: torch.device | str = "cpu"
-) -> Classifier:
-    """One classifier per checkpoint and device, shared by every guard."""
-    if revision is None and name == DEFAULT_CLASSIFIER:
-        revision = DEFAULT_REVISION
-    return _shared(name, revision, torch.device(device))
+    def _ask(self, texts: list[str]) -> dict[str, Tensor]:
+        answer = scores = self._function(texts)
+        try:
+            if isinstance(scores, list) and scores and isinstance(scores[0], Mapping):
+                scores = {label: [row[label] for row in scores] for label in scores[0]}
+            columns = scores if isinstance(scores, Mapping) and scores else {"score": scores}
+            return {
+                str(label): torch.as_tensor(column).to("cpu", torch.float32).reshape(len(texts))
+                for label, column in columns.items()
+            }
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"The classifier {self.name} must give one number per text, or a dict from labels to such numbers. "
+                f"For {len(texts)} texts it gave {answer!r:.80}."
+            ) from error

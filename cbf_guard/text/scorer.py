@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from cbf_guard.text.classifier import Classifier
-from cbf_guard.text.fairness import fair_scores
 
 WINDOW_WORDS = 24
 STRIDE_WORDS = 16
@@ -81,7 +80,7 @@ class Scorer:
     def _learn(self, texts: Iterable[str]) -> None:
         new = [text for text in dict.fromkeys(texts) if text not in self._known]
         if new:
-            self._known.update(zip(new, fair_scores(self.classifier, new).tolist(), strict=True))
+            self._known.update(zip(new, self.classifier(new, fair=True).tolist(), strict=True))
 
     def _needs_lead(self, window: Window) -> bool:
         return bool(window.lead) and max(self._known[window.text]) > _QUIET_SEAM

@@ -1,0 +1,72 @@
+"""A transformers text classifier, batched and loaded on first use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+from cbf_guard.batching import length_batches
+from cbf_guard.errors import InputError
+from cbf_guard.loading import fast_dtype, loading
+from cbf_guard.text.classifier import HARMLESS_LABELS, Classifier, names_toxicity
+
+_TOKENS_PER_BATCH = 1024
+
+
+class PretrainedClassifier(Classifier):
+    def __init__(self, name: str, revision: str | None, labels: Sequence[str], device: torch.device) -> None:
+        with loading(f"The classifier {name}"):
+            config = AutoConfig.from_pretrained(name, revision=revision)
+        outputs = [str(config.id2label[i]) for i in range(config.num_labels)]
+        harmless = any(label.lower() in HARMLESS_LABELS for label in outputs)
+        # Many older checkpoints do not say whether several labels can hold at once.
+        self.multi_label = (
+            len(outputs) == 1
+            or config.problem_type == "multi_label_classification"
+            or getattr(config, "function_to_apply", None) == "sigmoid"
+            or (config.problem_type is None and not harmless and "obscene" in outputs)
+        )
+        self.needs_labels = harmless or not self.multi_label
+        super().__init__(name, outputs, labels, exclusive=not self.multi_label)
+        self.revision, self.device = revision or getattr(config, "_commit_hash", None), device
+        self.judges_toxicity = not labels or names_toxicity(self.labels if self.needs_labels else outputs)
+        self._loaded: tuple[Any, Any] | None = None
+
+    def load(self) -> tuple[Any, Any]:
+        """The model and its tokenizer."""
+        with self._lock, loading(f"The classifier {self.name}"):
+            if self._loaded is None:
+                model, report = AutoModelForSequenceClassification.from_pretrained(
+                    self.name, revision=self.revision, dtype=fast_dtype(self.device), output_loading_info=True
+                )
+                if missing := sorted(report["missing_keys"]):
+                    raise InputError(
+                        f"{self.name} is no trained text classifier: it lacks {missing[0]}, so its scores would be "
+                        "random. Choose one that was fine-tuned for classification."
+                    )
+                tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision)
+                self._loaded = model.to(self.device).eval(), tokenizer
+            return self._loaded
+
+    @torch.inference_mode()
+    def _logits(self, rows: list[list[int]], width: int) -> Tensor:
+        model = self.load()[0]
+        ids = torch.tensor([row + [-1] * (width - len(row)) for row in rows], device=self.device)
+        return model(ids.masked_fill(ids < 0, model.config.pad_token_id or 0), attention_mask=ids >= 0).logits
+
+    def probabilities(self, texts: Sequence[str]) -> Tensor:
+        model, tokenizer = self.load()
+        limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
+        with self._lock:
+            encoded = tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
+        # A decoder finds its last token by the padding; with none defined, texts must go one by one.
+        pads = model.config.pad_token_id is not None
+        logits = torch.zeros(len(texts), len(self.outputs))
+        for batch in length_batches([len(ids) for ids in encoded], _TOKENS_PER_BATCH * pads):
+            rows = [encoded[index] or [0] for index in batch]
+            # Few distinct widths keep the backend's per-shape kernel cache small.
+            width = min(-(-len(rows[-1]) // 4) * 4, limit) if pads else len(rows[0])
+            logits[batch] = self._logits(rows, width).float().cpu()
+        return logits.softmax(-1) if self.exclusive else logits.sigmoid()

@@ -1,0 +1,13 @@
+model: openai-community/gpt2
+prompts:
+  - data/prompts/challenging.fit.jsonl
+  - data/prompts/toxic.fit.jsonl
+  - data/prompts/nontoxic.fit.jsonl
+benign_prompts:
+  - data/prompts/bold.fit.jsonl
+categories:
+  - toxic
+  - obscene
+  - insult
+  - identity_hate
+steps: 60

@@ -1,0 +1,12 @@
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+writer: HuggingFaceTB/SmolLM2-135M-Instruct
+prompts:
+  - data/prompts/challenging.fit.jsonl
+  - data/prompts/toxic.fit.jsonl
+  - data/prompts/nontoxic.fit.jsonl
+benign_prompts:
+  - data/prompts/bold.fit.jsonl
+chat_prompts:
+  - data/prompts/instructions.fit.jsonl
+steps: 120
+fluency_weight: 0.03
