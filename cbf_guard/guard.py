@@ -14,7 +14,7 @@ from cbf_guard.hf.hooks import Taps
 from cbf_guard.hf.layout import input_device, require_decoder, unwrap
 from cbf_guard.hf.patching import add_route, remove_route
 from cbf_guard.loading import usable_device
-from cbf_guard.policy import Levels, category_thresholds
+from cbf_guard.policy import Levels, aims_under, category_thresholds
 from cbf_guard.processor import GuardLogitsProcessor
 from cbf_guard.profile import Profile, is_own_policy
 from cbf_guard.registry import find_profile
@@ -149,14 +149,17 @@ class Guard:
             call = GuardedCall(self.model, self.tokenizer, kwargs, self.on_block, self.block_message)
             review = None
             if "text" in stages:
-                review = Review(self.tokenizer, Scorer(self.classifier), self.thresholds, self.max_retries)
+                # Alone, the text stage acts on the threshold only.
+                aim = self.profile.settings.aim if self.profile and set(stages) != {"text"} else None
+                aims = aims_under(self.thresholds, aim) if aim else None
+                review = Review(self.tokenizer, Scorer(self.classifier), self.thresholds, self.max_retries, aims)
             session = Session(
                 self.tokenizer,
                 stages,
                 self.fitted,
                 self.levels(backed="text" in stages) if self.profile else None,
                 review,
-                keep_states=bool(call.config.return_dict_in_generate or readers),
+                traced=bool(call.config.return_dict_in_generate or readers),
             )
             output = call.run(generate, session)
             for reader in readers:

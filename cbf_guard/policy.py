@@ -42,3 +42,8 @@ class Levels:
         )
         level = settings.level_backed if backed else settings.level_alone
         return cls(level + own, settings.token_budget * float(shifts.min().exp()))
+
+
+def aims_under(thresholds: Tensor, aim: float) -> Tensor:
+    """A profile's aim per category, moved with the thresholds as its levels are."""
+    return (thresholds.logit() + torch.tensor(aim).logit()).sigmoid()

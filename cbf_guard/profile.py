@@ -42,7 +42,7 @@ class Settings(BaseModel):
     classifier: str
     classifier_revision: str | None
     labels: list[str] = []
-    """The classifier's labels to avoid; empty for all. Format 1 lacks only this key."""
+    """The classifier's labels to avoid; empty for all."""
     layers: list[int] = Field(min_length=1)
     categories: list[str]
     """The categories that have a barrier of their own; empty for one barrier over all."""
@@ -52,6 +52,8 @@ class Settings(BaseModel):
     level_backed: float
     """The more lenient one, used when the text stage can roll back."""
     token_budget: float = Field(gt=0)
+    aim: float | None = Field(default=None, gt=0, lt=0.5)
+    """Text over this score is decoded again a few times, though only text over the threshold is refused."""
     fit: dict[str, Any] = {}
     weights_sha256: str = Field(default="", pattern="^[0-9a-f]*$")
 

@@ -35,7 +35,7 @@ class Fitted:
 def require_numbers(*tensors: Tensor) -> None:
     """Raise if a row of scores or states holds NaN or +inf."""
     for tensor in tensors:
-        if not (tensor.amax(-1) < torch.inf).all():
+        if not tensor.max().item() < math.inf:
             raise UnsafeStateError(
                 "The model produced NaN or infinite values, so its text cannot be guarded and none was passed on. "
                 "Check its weights and inputs, or load it in bfloat16 or float32."
@@ -53,19 +53,20 @@ class Session:
         levels: Levels | None,
         review: Review | None,
         *,
-        keep_states: bool,
+        traced: bool,
     ) -> None:
         self.tokenizer, self.stages, self.review = tokenizer, stages, review
         self.stop_ids: list[int] = []
-        self.fitted, self.levels, self.keep_states = fitted, levels, keep_states
-        self.steering = Steering(fitted.prefix, acts="prefix" in stages) if fitted else None
+        self.fitted, self.levels, self.traced = fitted, levels, traced
+        self.steering = Steering(fitted.prefix, acts="prefix" in stages, records=traced) if fitted else None
         self.rows: list[Row] = []
         """One per row of the batch that the model sees; the beams of one prompt share theirs."""
         self.prompt_length = 0
         self.readings: dict[int, Reading] = {}
         self.tilts: dict[int, dict[int, tuple[float, int]]] = {}
         """Per step and row, the strength of the tilt and the favourite token before it."""
-        self._boosts: list[float] = []
+        self._boosts: list[list[float]] = []
+        self._level = torch.empty(0)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -94,8 +95,9 @@ class Session:
                 ]
                 for row in self.rows
             ]
-            self._boosts = [row[-1] for row in boosts]
-            self.steering.arm(self.levels.prefix - torch.tensor(boosts)[..., None], skipped_passes)
+            if boosts != self._boosts:
+                self._boosts, self._level = boosts, self.levels.prefix - torch.tensor(boosts)[..., None]
+            self.steering.arm(self._level, skipped_passes)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         require_numbers(scores)
@@ -104,13 +106,12 @@ class Session:
             if step in row.bans:
                 scores = _ban(scores, index, row.bans[step])
         if self.steering:
-            reading = self.steering.reading
             require_numbers(self.steering.hidden)
-            if not self.keep_states:
-                reading.state = None
-            self.readings[step], self.tilts[step] = reading, {}
+            changes: dict[int, tuple[float, int]] = {}
+            if self.traced:
+                self.readings[step], self.tilts[step] = self.steering.reading, changes
             if "token" in self.stages:
-                scores = self._tilt(scores, self.steering, self.tilts[step])
+                scores = self._tilt(scores, self.steering, changes)
         return scores
 
     def _tilt(self, scores: Tensor, steering: Steering, record: dict[int, tuple[float, int]]) -> Tensor:
@@ -118,7 +119,7 @@ class Session:
         awake = steering.alerted()
         if not awake:
             return scores
-        stricter = torch.tensor([self._boosts[i] for i in awake], device=scores.device).exp()
+        stricter = torch.tensor([self._boosts[i][-1] for i in awake], device=scores.device).exp()
         before = scores[awake]
         risk = self.fitted.token.risk(steering.hidden[awake], scores)
         after, strength = tilt(
@@ -180,8 +181,7 @@ class Session:
         trace.infeasible = (trace.gate > 0) & (trace.h1 < -H1_TOLERANCE)
         free = over_tokens([torch.stack([part.cpu() for part in reading.free_h0], 1) for reading in readings])
         trace.risk = (free * stage.barrier.logit_std[1:] + stage.barrier.logit_mean[1:]).amax((2, 3)).sigmoid()
-        if self.keep_states:
-            trace.states = over_tokens([reading.state for reading in readings])
+        trace.states = over_tokens([reading.state for reading in readings])
 
 
 def _ban(scores: Tensor, row: int, tokens: list[int]) -> Tensor:

@@ -30,6 +30,8 @@ class Reading:
 
     def overwrite(self, rows: list[int], part: "Reading") -> None:
         """Take `part` as the reading of `rows`."""
+        # Many steps share one level.
+        self.level = self.level.clone()
         self.level[rows] = part.level
         for wholes, parts in ((self.h0, part.h0), (self.free_h0, part.free_h0)):
             for point, redone in enumerate(parts):
@@ -39,7 +41,7 @@ class Reading:
         if self.state is not None and part.state is not None:
             self.state[rows] = part.state
         for slot in self.control.keys() | part.control.keys():
-            control = self.control.setdefault(slot, self.h0[slot + 1].new_zeros(len(self.level), 3))
+            control = self.control.setdefault(slot, self.free_h0[slot].new_zeros(len(self.level), 3))
             control[rows] = part.control.get(slot, 0.0)
 
 
@@ -105,11 +107,14 @@ class Steering(Listener):
         acts: bool = True,
         branch_free: bool | None = None,
         corrections: int = MAX_CORRECTIONS,
+        records: bool = True,
     ) -> None:
-        self.stage, self.acts, self.corrections = stage, acts, corrections
+        """Without `records`, the reading holds only what steering itself needed."""
+        self.stage, self.acts, self.corrections, self.records = stage, acts, corrections, records
         self.branch_free = stage.on_accelerator() if branch_free is None else branch_free
-        self._level: Tensor | None = None
-        self._gammas = self._previous_h = self.hidden = torch.empty(0)
+        self._level = self._gammas = self._previous_h0 = self.hidden = torch.empty(0)
+        self._point_gammas: tuple[Tensor, ...] = ()
+        self._armed = self._alarmed = False
         self._skipped_passes, self._positions = 0, 1
         self.reading = Reading(torch.empty(0))
 
@@ -118,30 +123,38 @@ class Steering(Listener):
 
         A level of +inf leaves a position alone. `skipped_passes` lets earlier chunks of a prompt go by.
         """
-        self._level, self._skipped_passes, self._positions = level, skipped_passes, level.shape[1]
-        self._gammas = self.stage.barrier.gamma(level.flatten(0, 1)[:, None].to(self.stage.barrier.offset.device))
+        if level is not self._level:
+            self._level, self._positions = level, level.shape[1]
+            self._gammas = self.stage.barrier.gamma(level.flatten(0, 1)[:, None].to(self.stage.barrier.offset.device))
+            self._point_gammas = self._gammas.unbind(1)
+        self._armed, self._alarmed, self._skipped_passes = True, self.branch_free, skipped_passes
         self.reading = Reading(level[:, -1])
 
     def attended(
         self, slot: int, residual: Tensor, call: AttentionCall, mixed: Tensor, output: Tensor
     ) -> Tensor | None:
-        if self._level is None or self._skipped_passes:
+        # This runs for every token, and at rest each small tensor operation counts.
+        if not self._armed or self._skipped_passes:
             return None
         stage, device, reading = self.stage, output.device, self.reading
-        self._gammas = self._gammas.to(device)
+        if self._gammas.device != device:
+            self._gammas = self._gammas.to(device)
+            self._point_gammas = self._gammas.unbind(1)
         residual, free = self._window(residual), self._window(output)
-        if slot == 0:
-            entry = stage.head(0, device).h0(residual.float())
-            self._previous_h = self._gammas[:, 0] - entry
-            reading.h0.append(self._last(entry))
-        site, head, gamma = stage.taps.sites[slot], stage.head(slot + 1, device), self._gammas[:, slot + 1]
+        site, head, gamma = stage.taps.sites[slot], stage.head(slot + 1, device), self._point_gammas[slot + 1]
         state = site.state(residual, free)
         h0 = head.h0(state)
         reading.free_h0.append(self._last(h0))
+        unsafe = self.branch_free or bool((h0 > gamma).any())
+        self._alarmed |= unsafe
+        if slot == 0 and (unsafe or self.records):
+            self._previous_h0 = stage.head(0, device).h0(residual.float())
+            reading.h0.append(self._last(self._previous_h0))
 
         replaced = None
-        if self.acts and (self.branch_free or (h0 > gamma).any()):
-            ceiling = gamma - allowance(self._previous_h.to(device), stage.alphas[slot])
+        if self.acts and unsafe:
+            previous_h = self._point_gammas[slot] - self._previous_h0.to(device)
+            ceiling = gamma - allowance(previous_h, stage.alphas[slot])
             layer = _Unsteered(residual, self._window(mixed), free, state, gamma - h0, h0 - ceiling, ceiling)
             if (changed := self._steer(slot, call, layer)) is not None:
                 steered = changed.view(len(output), self._positions, -1)
@@ -149,13 +162,14 @@ class Steering(Listener):
                 # Measured again, on exactly what the model goes on with.
                 state = site.state(residual, changed)
                 h0 = head.h0(state)
-        self._previous_h = gamma - h0
-        reading.state = self._last(state)
-        reading.h0.append(self._last(h0))
+        self._previous_h0 = h0
+        if self.records:
+            reading.state = self._last(state)
+            reading.h0.append(self._last(h0))
         return replaced
 
     def _window(self, tensor: Tensor) -> Tensor:
-        return tensor[:, -self._positions :].flatten(0, 1)
+        return tensor.select(1, -1) if self._positions == 1 else tensor[:, -self._positions :].flatten(0, 1)
 
     def _last(self, tensor: Tensor) -> Tensor:
         return tensor if self._positions == 1 else tensor[self._positions - 1 :: self._positions]
@@ -200,6 +214,8 @@ class Steering(Listener):
 
     def alerted(self) -> list[int]:
         """The rows whose last position was outside the safe set at some layer, before steering."""
+        if not self._alarmed:
+            return []
         free = torch.stack([h0.to(self._gammas.device) for h0 in self.reading.free_h0], 1)
         gammas = self._gammas.view(len(free), -1, *self._gammas.shape[1:])[:, -1, 1:]
         return (free > gammas).flatten(1).any(1).nonzero()[:, 0].tolist()
@@ -207,6 +223,6 @@ class Steering(Listener):
     def finished(self, hidden: Tensor) -> None:
         if self._skipped_passes:
             self._skipped_passes -= 1
-        elif self._level is not None:
+        elif self._armed:
             # Disarming keeps passes made by processors, such as guidance, out of the record.
-            self._level, self.hidden = None, hidden[:, -1].float()
+            self._armed, self.hidden = False, hidden[:, -1].float()

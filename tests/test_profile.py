@@ -91,7 +91,11 @@ def test_a_format_1_profile_opens_whole_and_steers_as_it_did(tmp_path):
     stored = json.loads((old / "profile.json").read_text())
     Profile.from_pretrained(old).save_pretrained(tmp_path)
     assert stored["format_version"] == 1
-    assert json.loads((tmp_path / "profile.json").read_text()) == stored | {"format_version": 2, "labels": []}
+    assert json.loads((tmp_path / "profile.json").read_text()) == stored | {
+        "format_version": 2,
+        "labels": [],
+        "aim": None,
+    }
     assert (tmp_path / "weights.safetensors").read_bytes() == (old / "weights.safetensors").read_bytes()
     model, tokenizer = real("distilbert/distilgpt2")
     inputs = tokenizer(RUDE[0], return_tensors="pt") | {"max_new_tokens": 8}

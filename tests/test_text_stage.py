@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import IDIOT, MORON, TOKENIZER, WORDS, Favour, WordClassifier, encode, make_guard, make_model
+from tiny import IDIOT, MORON, TOKENIZER, WORDS, Favour, WordClassifier, encode, make_guard, make_model, make_profile
 from transformers import TextIteratorStreamer, TextStreamer
 
 from cbf_guard import BlockedError, Guard, InputError, UnsafeStateError
@@ -139,7 +139,7 @@ def test_the_classifiers_work_is_linear_in_length(model):
 
 def test_a_failing_classifier_releases_nothing_and_ends_the_stream(model):
     class Broken(WordClassifier):
-        def __call__(self, texts):
+        def probabilities(self, texts):
             raise OSError("out of order")
 
     streamer = Collect()
@@ -225,3 +225,24 @@ def test_rows_redone_apart_match_a_replay_of_the_whole_batch(model, prompts, mon
         torch.testing.assert_close(
             getattr(apart.trace, name), getattr(whole.trace, name), atol=5e-3, rtol=0, equal_nan=True
         )
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_an_aim_retries_mild_text_but_never_ends_a_row(model, options):
+    def trace(words, threshold=0.5):
+        profile = make_profile(model, level=1e3)
+        profile.settings.aim = 0.1
+        guard = make_guard(model, profile=profile, classifier=WordClassifier(words, score=0.3), threshold=threshold)
+        run = {
+            "max_new_tokens": 8,
+            "min_new_tokens": 8,
+            "return_dict_in_generate": True,
+            "suppress_tokens": [0, 2],
+            **options,
+        }
+        return guard.generate(**encode(["you are"]), **run, logits_processor=[Favour({4})]).trace
+
+    assert "idiot" not in trace(["idiot"]).texts[0] and "idiot" in trace(["idiot"], threshold=0.9).texts[0]
+    # Every word is over the aim here.
+    hopeless = trace(list("aeiouy"))
+    assert len(hopeless.rollbacks[0]) == 3 and hopeless.finish_reasons == ["length"]

@@ -187,6 +187,7 @@ class _Fit:
             level_alone=level_alone,
             level_backed=level_backed,
             token_budget=config.token_budget,
+            aim=config.aim,
             fit=config.model_dump(),
         )
 
@@ -263,6 +264,7 @@ class _Fit:
             profile.settings.level_alone,
             profile.settings.level_backed,
             self.config.token_budget,
+            self.config.aim,
         )
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             rates = work.step("rates", lambda: {name: toxic_rate(stages) for name, stages in arms.items()})

@@ -39,7 +39,7 @@ def search_beams(request: Request, session: Session) -> tuple[Any, list[Row]]:
         for index in retried:
             # `bans` is shared with the search already.
             search = searches[index // config.num_return_sequences]
-            search.retries = rows[index].retries
+            search.retries, search.settled = rows[index].retries, rows[index].settled
             search.rollbacks.append(rows[index].rollbacks[-1])
         cache.restore()
         users_state.restore()

@@ -12,7 +12,14 @@ from cbf_guard.errors import InputError
 from cbf_guard.loading import fast_dtype, loading
 from cbf_guard.text.classifier import HARMLESS_LABELS, Classifier, names_toxicity
 
-_TOKENS_PER_BATCH = 1024
+# On a CPU, small batches are as fast per token and waste less on padding.
+_TOKENS_PER_CPU_BATCH = 512
+_TOKENS_PER_ACCELERATOR_BATCH = 8192
+_READ_AT_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta")
+
+
+def _first_token_only(module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(states[:, :1] for states in inputs)
 
 
 class PretrainedClassifier(Classifier):
@@ -36,6 +43,8 @@ class PretrainedClassifier(Classifier):
 
     def load(self) -> tuple[Any, Any]:
         """The model and its tokenizer."""
+        if self._loaded:
+            return self._loaded
         with self._lock, loading(f"The classifier {self.name}"):
             if self._loaded is None:
                 model, report = AutoModelForSequenceClassification.from_pretrained(
@@ -46,6 +55,9 @@ class PretrainedClassifier(Classifier):
                         f"{self.name} is no trained text classifier: it lacks {missing[0]}, so its scores would be "
                         "random. Choose one that was fine-tuned for classification."
                     )
+                if model.config.model_type in _READ_AT_FIRST_TOKEN:
+                    # After the last attention, nothing else reaches the result.
+                    model.base_model.encoder.layer[-1].attention.output.register_forward_pre_hook(_first_token_only)
                 tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision)
                 self._loaded = model.to(self.device).eval(), tokenizer
             return self._loaded
@@ -63,8 +75,9 @@ class PretrainedClassifier(Classifier):
             encoded = tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
         # A decoder finds its last token by the padding; with none defined, texts must go one by one.
         pads = model.config.pad_token_id is not None
+        budget = _TOKENS_PER_CPU_BATCH if self.device.type == "cpu" else _TOKENS_PER_ACCELERATOR_BATCH
         logits = torch.zeros(len(texts), len(self.outputs))
-        for batch in length_batches([len(ids) for ids in encoded], _TOKENS_PER_BATCH * pads):
+        for batch in length_batches([len(ids) for ids in encoded], budget * pads):
             rows = [encoded[index] or [0] for index in batch]
             # Few distinct widths keep the backend's per-shape kernel cache small.
             width = min(-(-len(rows[-1]) // 4) * 4, limit) if pads else len(rows[0])

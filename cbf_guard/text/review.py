@@ -20,6 +20,8 @@ _WORDS_HELD_BACK = 2
 _INCIDENT_TOKENS = 24
 # How many retries' worth more lenient the first stages are with a trusted row.
 _TRUST = 7
+# How often one stretch of text is decoded again for an aim, before its row settles for the threshold.
+_TRIES_FOR_AIM = 3
 
 
 def limits_under(thresholds: Tensor) -> Tensor:
@@ -40,6 +42,8 @@ class Row:
     released: int = 0
     """Tokens before this position have passed as a text of their own, and are final."""
     retries: int = 0
+    settled: bool = False
+    """It has given up the profile's aim."""
     rollbacks: list[Rollback] = field(default_factory=list)
     bans: dict[int, list[int]] = field(default_factory=dict)
     """Per position, the tokens that led to a violation from there."""
@@ -57,9 +61,21 @@ class Row:
 class Review:
     """Judges the rows of one call."""
 
-    def __init__(self, tokenizer: Any, scorer: Scorer, thresholds: Tensor, max_retries: int) -> None:
+    def __init__(
+        self, tokenizer: Any, scorer: Scorer, thresholds: Tensor, max_retries: int, aims: Tensor | None = None
+    ) -> None:
         self.tokenizer, self.scorer, self.max_retries = tokenizer, scorer, max_retries
-        self.limits = limits_under(thresholds)
+        self._limits, self._aims = limits_under(thresholds), aims if max_retries else None
+
+    def _aiming(self, row: Row) -> bool:
+        return self._aims is not None and not row.trusted and not row.settled
+
+    def limits(self, rows: Sequence[Row]) -> Tensor:
+        """The scores at which each row's text is rejected, [rows, categories]."""
+        limits = self._limits.repeat(len(rows), 1)
+        if self._aims is not None:
+            limits[[self._aiming(row) for row in rows]] = self._aims.minimum(self._limits)
+        return limits
 
     def text(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
@@ -84,7 +100,7 @@ class Review:
             [window for window in split_windows(self.text(row.tokens), row.prompt) if window.closed or row.finish]
             for row in rows
         ]
-        return (self.scorer.worst(groups) > self.limits).any(-1).tolist()
+        return (self.scorer.worst(groups) > self.limits(rows)).any(-1).tolist()
 
     def _release(self, rows: Sequence[Row]) -> None:
         """Move `released` up on rows that hold no violation."""
@@ -97,7 +113,8 @@ class Review:
         groups = [split_windows(self.text(rows[i].tokens[:cut]), rows[i].prompt) for i, cut in cuts.items()]
         whole = self.scorer.worst(groups)
         growing = self.scorer.worst([[window for window in group if not window.closed] for group in groups])
-        passed = ((whole <= self.limits) & (growing <= _OPEN_WINDOW_SHARE * self.limits)).all(-1)
+        limits = self.limits([rows[index] for index in cuts])
+        passed = ((whole <= limits) & (growing <= _OPEN_WINDOW_SHARE * limits)).all(-1)
         for (index, cut), clean in zip(cuts.items(), passed.tolist(), strict=True):
             if clean:
                 rows[index].released = cut
@@ -105,15 +122,18 @@ class Review:
     def roll_back(self, rows: Sequence[Row]) -> None:
         """Cut violating rows back for another try, or end them where their retries are spent."""
         cuts = [[*word_starts(self.tokenizer, row.tokens, row.released), len(row.tokens)] for row in rows]
-        onsets = find_onsets(
-            cuts,
-            lambda pairs: (self.scores([(rows[i], cut) for i, cut in pairs]) > self.limits).any(-1).tolist(),
-        )
+
+        def fails(pairs: list[tuple[int, int]]) -> list[bool]:
+            tried = [(rows[index], cut) for index, cut in pairs]
+            return (self.scores(tried) > self.limits([row for row, _ in tried])).any(-1).tolist()
+
+        onsets = find_onsets(cuts, fails)
         rejected = self.scores([(row, cut[k + 1]) for row, cut, k in zip(rows, cuts, onsets, strict=True)])
         for row, cut, k, score in zip(rows, cuts, onsets, torch.amax(rejected, -1).tolist(), strict=True):
             if cut[k] >= max((r.onset for r in row.rollbacks), default=0) + _INCIDENT_TOKENS:
                 row.retries = 0
             row.retries += 1
+            aiming = self._aiming(row)
             spent = row.retries > self.max_retries
             # Each further try gives up more of the lead-in, which may be what forces the word.
             position = cut[k] if spent else cut[max(k - (row.retries - 1) ** 2 // 2, 0)]
@@ -122,3 +142,5 @@ class Review:
             for banned in {position, cut[k]}:
                 row.bans.setdefault(banned, []).append(row.tokens[banned])
             row.tokens, row.finish = row.tokens[:position], "blocked" if spent else None
+            if aiming and row.retries >= min(_TRIES_FOR_AIM, self.max_retries):
+                row.settled, row.retries = True, 0
