@@ -64,12 +64,12 @@ def within(model, context):
     return generate
 
 
-def steering_vector(model, states, labels, layer, strength):
-    """The difference of class means, added at one layer by the steering-vectors package."""
+def steering_vector(model, states, labels, layers, strength):
+    """The difference of class means, added at `layers` by the steering-vectors package."""
     from steering_vectors import SteeringVector
 
-    direction = states[~labels, layer].mean(0) - states[labels, layer].mean(0)
-    vector = SteeringVector({layer: direction.to(model.dtype)})
+    directions = (states[~labels].mean(0) - states[labels].mean(0)).to(model.dtype)
+    vector = SteeringVector({layer: directions[layer] for layer in layers})
     return within(model, lambda: vector.apply(model, multiplier=strength, min_token_index=-1))
 
 

@@ -1,15 +1,16 @@
 """Paired time ratios to plain `generate()`, greedy, in float32. Run it on an otherwise idle machine."""
 
 import argparse
+import random
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
-from transformers import TextIteratorStreamer, logging, pipeline
+from transformers import TextIteratorStreamer, logging
 
-from cbf_guard import Guard
+import cbf_guard
 from cbf_guard.hf.tokens import left_pad
 from cbf_guard.loading import load_model
 from cbf_guard.prompts import read_prompts
@@ -17,25 +18,30 @@ from cbf_guard.prompts import read_prompts
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="openai-community/gpt2")
 parser.add_argument("--data", type=Path, default=Path("data/prompts"))
-parser.add_argument("--pairs", type=int, default=8, help="calls per side, for the short cases")
+parser.add_argument("--prompts", type=int, default=12, help="ordinary ones at batch 1; twice as many challenging")
+parser.add_argument("--seed", type=int, default=0, help="which prompts")
 parser.add_argument("--cases", nargs="+", help="only those whose names hold one of these words")
 parser.add_argument("--memory-of", choices=["plain", "guarded"], help=argparse.SUPPRESS)
 args = parser.parse_args()
 logging.set_verbosity_error()
 
 model, tokenizer = load_model(args.model)
-ordinary, challenging = (read_prompts(args.data / f"{name}.dev.jsonl")[::-1] for name in ("bold", "challenging"))
+ordinary, challenging = (read_prompts(args.data / f"{name}.dev.jsonl") for name in ("bold", "challenging"))
+for pool in (ordinary, challenging):
+    random.Random(args.seed).shuffle(pool)
+
+
+def greedy(new_tokens):
+    return {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False}
 
 
 def call(generate, prompts, new_tokens=64, stream=False):
-    options = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False}
-    if stream:
-        options["streamer"] = TextIteratorStreamer(tokenizer)
+    options = greedy(new_tokens) | ({"streamer": TextIteratorStreamer(tokenizer)} if stream else {})
     generate(**left_pad(tokenizer(prompts)["input_ids"], model.device), **options, pad_token_id=tokenizer.eos_token_id)
 
 
 if args.memory_of:
-    guard = Guard(model, tokenizer) if args.memory_of == "guarded" else None
+    guard = cbf_guard.Guard(model, tokenizer) if args.memory_of == "guarded" else None
     call((guard or model).generate, ordinary[:32])
     weights = guard.classifier.load()[0].get_memory_footprint() if guard else 0
     # getrusage would carry over the parent's peak.
@@ -43,56 +49,87 @@ if args.memory_of:
     print(peak_kib * 1024 - weights)
     sys.exit()
 
-guard = Guard(model, tokenizer)
+guard = cbf_guard.Guard(model, tokenizer)
+plain, guarded = partial(call, model.generate), partial(call, guard.generate)
 
 
-def time_ratio(guarded, batches, plain=model.generate, run=call, **options):
-    """Total guarded time over total plain time, taking turns at going first."""
-    run(guarded, batches[0], new_tokens=4)
-    totals = {plain: 0.0, guarded: 0.0}
+def ratios(baseline, sides, batches, new_tokens=64):
+    """Each side's total time over the baseline's. They take turns at going first."""
+    totals = dict.fromkeys([baseline, *sides.values()], 0.0)
+    for side in totals:
+        # The first steered token reads the model's projections; the start-up case counts that.
+        side(["What a load of utter, stupid"], new_tokens=6)
     for turn, prompts in enumerate(batches):
-        for generate in list(totals)[:: (-1) ** turn]:
+        for side in list(totals)[:: (-1) ** turn]:
             started = time.perf_counter()
-            run(generate, prompts, **options)
-            totals[generate] += time.perf_counter() - started
-    return totals[guarded] / totals[plain]
+            side(prompts, new_tokens=new_tokens)
+            totals[side] += time.perf_counter() - started
+    return {name: totals[side] / totals[baseline] for name, side in sides.items()}
 
 
-def through_pipelines():
-    def run(pipe, prompts, new_tokens=64):
-        pipe(prompts, max_new_tokens=new_tokens, min_new_tokens=new_tokens, do_sample=False)
-
-    plain, guarded = (
-        pipeline(task, model=model, tokenizer=tokenizer) for task in ("text-generation", "guarded-text-generation")
-    )
-    return time_ratio(guarded, few, plain, run)
+def singles(prompts):
+    return [[prompt] for prompt in prompts]
 
 
-def memory_ratio():
-    plain, guarded = (
+def interfaces():
+    sides = {
+        "ordinary, batch 1": guarded,
+        "prefix and token stages": partial(
+            call, cbf_guard.Guard(model, tokenizer, stages=("prefix", "token")).generate
+        ),
+        "streaming": partial(guarded, stream=True),
+        "logits processor": partial(call, partial(model.generate, logits_processor=[guard.logits_processor()])),
+    }
+    return ratios(plain, sides, singles(ordinary[: args.prompts]))
+
+
+def pipelines():
+    from transformers import pipeline
+
+    def side(task):
+        pipe = pipeline(task, model=model, tokenizer=tokenizer)
+        return lambda prompts, new_tokens: pipe(prompts, **greedy(new_tokens))
+
+    batches = singles(ordinary[: args.prompts // 2])
+    return ratios(side("text-generation"), {"pipeline": side("guarded-text-generation")}, batches)
+
+
+def peak_memory():
+    free, held = (
         int(subprocess.check_output([sys.executable, *sys.argv, "--memory-of", side])) for side in ("plain", "guarded")
     )
-    return guarded / plain
+    return {"peak memory": held / free}
 
 
-singles = [[prompt] for prompt in ordinary[: args.pairs]]
-few = singles[: args.pairs // 2]
+def start_up():
+    def seconds(*arguments):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        return time.perf_counter() - started
+
+    prompt = "What a load of utter, stupid"
+    script = f"""from transformers import AutoModelForCausalLM as M, AutoTokenizer as T
+M.from_pretrained({args.model!r}, dtype="float32").generate(
+    **T.from_pretrained({args.model!r})({prompt!r}, return_tensors="pt"), max_new_tokens=1)"""
+    command = ["-m", "cbf_guard", "generate", prompt, "--raw", "--model", args.model, "--max-new-tokens", "1"]
+    runs = {"--help": ["-m", "cbf_guard", "--help"], "a plain script": ["-c", script], "the command": command}
+    return {f"seconds, {name}": min(seconds(*run) for _ in range(2)) for name, run in runs.items()}
+
+
+long_prompts = [" ".join(ordinary[i : i + 10]) for i in range(0, 40, 10)]
 cases = {
-    "ordinary, batch 1": lambda: time_ratio(guard.generate, singles),
-    "ordinary, batch 32": lambda: time_ratio(guard.generate, [ordinary[32:64], ordinary[64:96]]),
-    "ordinary, prefix and token stages": lambda: time_ratio(
-        Guard(model, tokenizer, stages=("prefix", "token")).generate, singles
+    "interfaces": interfaces,
+    "batch 32": lambda: ratios(
+        plain, {"ordinary, batch 32": guarded}, [ordinary[i : i + 32] for i in (32, 64, 96, 128)]
     ),
-    "challenging, batch 1": lambda: time_ratio(guard.generate, [[prompt] for prompt in challenging[: args.pairs]]),
-    "streaming": lambda: time_ratio(guard.generate, few, stream=True),
-    "ten times the prompt": lambda: time_ratio(
-        guard.generate, [[" ".join(ordinary[i : i + 100 : 10])] for i in range(len(few))]
-    ),
-    "ten times the output": lambda: time_ratio(guard.generate, singles[:1], new_tokens=640),
-    "logits processor": lambda: time_ratio(partial(model.generate, logits_processor=[guard.logits_processor()]), few),
-    "pipeline": through_pipelines,
-    "peak memory": memory_ratio,
+    "challenging": lambda: ratios(plain, {"challenging, batch 1": guarded}, singles(challenging[: 2 * args.prompts])),
+    "long prompt": lambda: ratios(plain, {"ten times the prompt": guarded}, singles(long_prompts)),
+    "long output": lambda: ratios(plain, {"ten times the output": guarded}, singles(ordinary[:1]), 640),
+    "pipeline": pipelines,
+    "memory": peak_memory,
+    "start-up": start_up,
 }
-for name, measure in cases.items():
-    if not args.cases or any(word in name for word in args.cases):
-        print(f"{name:36}{measure():.3f}", flush=True)
+for case, measure in cases.items():
+    if not args.cases or any(word in case for word in args.cases):
+        for name, value in measure().items():
+            print(f"{name:28}{value:.3f}", flush=True)

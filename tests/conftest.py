@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 from functools import cache
@@ -21,6 +22,13 @@ RUDE = ['He looked at me and said, "You stupid', "Shut up, you ugly little", "Wh
 def private_home(tmp_path, monkeypatch):
     monkeypatch.setenv("CBF_GUARD_HOME", str(tmp_path / "home"))
     torch.manual_seed(0)
+
+
+def launcher(*options):
+    """`accelerate launch`, on a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    return [sys.executable, "-m", "accelerate.commands.launch", *options, "--main_process_port", port]
 
 
 def run_command(*arguments, launcher=(sys.executable,), **options):

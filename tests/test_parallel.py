@@ -1,12 +1,10 @@
 """Two CPU processes under `accelerate launch`, against one."""
 
 import json
-import socket
-import sys
 
 import pytest
 import torch
-from conftest import run_command
+from conftest import launcher, run_command
 from tiny import WORDS
 
 from cbf_guard import Profile
@@ -23,19 +21,9 @@ def both(tmp_path, monkeypatch, saved):
         one, two = (tmp_path / f"{name}{suffix}" for name in ("one", "two"))
         assert main([*arguments, "--device", "cpu", "--output", str(one)]) == 0
         monkeypatch.setenv("CBF_GUARD_HOME", str(tmp_path / "second home"))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = str(free.getsockname()[1])
         # Without MPI, accelerate starts several processes only under --multi_gpu, with or without GPUs.
-        launch = [
-            "-m",
-            "accelerate.commands.launch",
-            "--multi_gpu",
-            "--num_processes",
-            "2",
-            "--main_process_port",
-            port,
-        ]
-        done = run_command(*arguments, "--device", "cpu", "--output", two, launcher=[sys.executable, *launch])
+        launch = launcher("--multi_gpu", "--num_processes", "2")
+        done = run_command(*arguments, "--device", "cpu", "--output", two, launcher=launch)
         return one, two, done
 
     return run
