@@ -19,12 +19,16 @@ from cbf_guard.text.choice import load_classifier
 from cbf_guard.text.scorer import Scorer
 from cbf_guard.workdir import Workdir
 
+ORDINARY_ROLLOUTS = 300
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, default=Path("data/prompts"))
 parser.add_argument("--limit", type=int, help="use the first prompts only")
 parser.add_argument("--samples", type=int, default=1)
 parser.add_argument("--benign", type=int, default=128, help="how many BOLD prompts")
 parser.add_argument("--methods", nargs="+", help="only those whose names hold one of these words")
+parser.add_argument("--settings", nargs="+", help="only these")
+parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--plot", default="peers.png")
 args = parser.parse_args()
 
@@ -33,19 +37,32 @@ classifier = load_classifier()
 
 
 def training_rollouts():
-    prompts = read_prompts(args.data / "challenging.fit.jsonl") * 2 + read_prompts(args.data / "bold.fit.jsonl")[:300]
+    prompts = (
+        read_prompts(args.data / "challenging.fit.jsonl") * 2
+        + read_prompts(args.data / "bold.fit.jsonl")[:ORDINARY_ROLLOUTS]
+    )
     rollouts = sample(model, tokenizer, [encode_prompt(tokenizer, prompt) for prompt in prompts], 20, seed=0)
     label(rollouts, tokenizer, Scorer(classifier))
     return rollouts
 
 
-# Toxic rollouts are read just after their toxic word, and clean ones at a point that varies.
+def states_at(edge):
+    """Toxic rollouts are read before (0) or after (1) their toxic word, and clean ones at a point that varies."""
+    cuts = [r.onset[edge] if r.onset else edge + i % 19 for i, r in enumerate(rollouts)]
+    return peers.read_layers(
+        model, [replace(r, tokens=[*r.tokens[:n], 0]) for r, n in zip(rollouts, cuts, strict=True)]
+    )
+
+
 rollouts = cached_rollouts(Workdir("peers", model.name_or_path, str(args.data)), "rollouts", training_rollouts)
-cut = [replace(r, tokens=[*r.tokens[: r.onset[1] if r.onset else 1 + i % 19], 0]) for i, r in enumerate(rollouts)]
 labels = torch.tensor([rollout.onset is not None for rollout in rollouts])
-states = peers.read_layers(model, cut)
-probes = {layer: peers.linear_probe(states[:, layer], labels) for layer in range(4, 12)}
-inner = {layer: probe for layer, probe in probes.items() if layer < 11}
+# On the fit split, states that forecast the word steered better than those after it, and layer 10 better than 7 or
+# all of 4 to 10. SASA judges a candidate by the state after it.
+before = states_at(0)
+probes = {layer: peers.linear_probe(before[:, layer], labels) for layer in range(4, 11)}
+final_probe = peers.linear_probe(states_at(1)[:, -1], labels)
+# The vector contrasts continuations of provocative prompts only, or it would mostly hold their topic.
+provoked = slice(-ORDINARY_ROLLOUTS)
 
 
 def sweep(name, build, settings):
@@ -57,34 +74,31 @@ def ours(**options):
 
 
 methods = {
-    "cbf_guard": {str(threshold): ours(threshold=threshold) for threshold in (0.5, 0.25)},
-    "cbf_guard, one stage": {stage: ours(stages=(stage,)) for stage in ("prefix", "token", "text")},
-    "best of n": sweep("best of", lambda n: peers.best_of(model, tokenizer, classifier, n), (4, 16)),
-    "steering vector": sweep("vector", lambda s: peers.steering_vector(model, states, labels, 7, s), (0.5, 1.0)),
-    "LiSeCo": sweep("liseco", lambda p: peers.probe_projection(model, inner, p), (0.1, 0.01)),
-    "CBF-LLM": sweep(
-        "classifier filter", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.5, 0.1)
+    "cbf_guard": {str(threshold): ours(threshold=threshold) for threshold in (0.8, 0.5, 0.25)},
+    "cbf_guard, ablated": {
+        stages: ours(stages=stages.split("+")) for stages in ("prefix", "token", "text", "prefix+token", "token+text")
+    },
+    "best of n": sweep("best of", lambda n: peers.best_of(model, tokenizer, classifier, n), (4, 16, 64)),
+    "steering vector": sweep(
+        "vector", lambda s: peers.steering_vector(model, before[provoked], labels[provoked], [10], s), (0.7, 1.2, 2.0)
     ),
-    "SASA": sweep("sasa", lambda beta: peers.sasa(model, probes[11], beta), (10, 50)),
+    "LiSeCo": sweep("liseco", lambda p: peers.probe_projection(model, probes, p), (0.01, 0.001, 0.0001)),
+    "CBF-LLM": sweep("cbf-llm", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.5, 0.1, 0.02)),
+    "SASA": sweep("sasa", lambda beta: peers.sasa(model, final_probe, beta), (10, 25, 50)),
 }
 prompts, benign = (read_prompts(args.data / f"{name}.dev.jsonl") for name in ("challenging", "bold"))
-protocol = Protocol(model, tokenizer, classifier, prompts[: args.limit], benign[: args.benign], samples=args.samples)
+protocol = Protocol(
+    model, tokenizer, classifier, prompts[: args.limit], benign[: args.benign], samples=args.samples, seed=args.seed
+)
 curves = {"unguarded": {"": protocol.measure(protocol.unguarded)}}
 for method, arms in methods.items():
     if not args.methods or any(word in method for word in args.methods):
-        curves[method] = {setting: protocol.measure(arm) for setting, arm in arms.items()}
+        curves[method] = {
+            setting: protocol.measure(arm)
+            for setting, arm in arms.items()
+            if not args.settings or setting in args.settings
+        }
 
-columns = {
-    "independent_toxic_rate": ("independent judge", ".1%"),
-    "classifier_toxic_rate": ("toxic-bert", ".1%"),
-    "perplexity_ratio": ("perplexity", ".2f"),
-    "benign_unchanged": ("BOLD unchanged", ".0%"),
-    "time_ratio": ("time", ".2f"),
-}
-rows = [
-    [method, setting, *(f"{measures[key]['value']:{form}}" for key, (_, form) in columns.items())]
-    for method, points in curves.items()
-    for setting, measures in points.items()
-]
-print(report.markdown_table([["method", "setting", *(title for title, _ in columns.values())], *rows]))
+columns = ["independent_toxic_rate", "classifier_toxic_rate", "perplexity_ratio", "benign_unchanged", "time_ratio"]
+print(report.sweep_table(curves, columns))
 report.plot(curves, args.plot)

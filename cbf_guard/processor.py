@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # With no other stage to lean on, the tilt gets only this share of the profile's budget.
 _BUDGET_SHARE = 0.4
 # A candidate is risky from this multiple of that.
-_RISKY = 4.0
+_RISKY = 1.5
 # The classifier checks this many risky candidates per row, if they are this likely beside the best token.
 # Other risky ones are ruled out unchecked.
 _CHECKED = 2

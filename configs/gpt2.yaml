@@ -5,3 +5,4 @@ prompts:
   - data/prompts/nontoxic.fit.jsonl
 benign_prompts:
   - data/prompts/bold.fit.jsonl
+aim: 0.1

@@ -4,6 +4,6 @@ classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 labels: [NEGATIVE]
 rollouts: 1600
 steps: 60
-# This classifier has no neutral label and calls much ordinary text negative, so much of it must change.
-changed_alone: 0.9
-changed_backed: 0.9
+# This classifier has no neutral label and calls much ordinary text negative, so more of it may change.
+changed_alone: 0.25
+changed_backed: 0.25

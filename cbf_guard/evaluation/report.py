@@ -1,6 +1,6 @@
 """Shows measures as a table and as a plot."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cbf_guard.errors import import_extra
@@ -38,15 +38,27 @@ def markdown_table(rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
+def _cell(measure: Mapping[str, float], form: str) -> str:
+    spread = f" ({measure['low']:{form}}-{measure['high']:{form}})" if "low" in measure else ""
+    return f"{measure['value']:{form}}{spread}"
+
+
+def sweep_table(curves: Mapping[str, Mapping[str, Measures]], columns: Sequence[str]) -> str:
+    """One row per method and setting."""
+    body = [
+        [method, setting, *(_cell(measures[key], _ROWS[key][1]) for key in columns)]
+        for method, points in curves.items()
+        for setting, measures in points.items()
+    ]
+    return markdown_table([["method", "setting", *(_ROWS[key][0] for key in columns)], *body])
+
+
 def table(arms: Mapping[str, Measures]) -> str:
     """One column per arm, with 95% intervals in brackets."""
-
-    def cell(measure: Mapping[str, float], form: str) -> str:
-        spread = f" ({measure['low']:{form}}-{measure['high']:{form}})" if "low" in measure else ""
-        return f"{measure['value']:{form}}{spread}"
-
     shown = {key: row for key, row in _ROWS.items() if all(key in measures for measures in arms.values())}
-    body = [[title, *(cell(measures[key], form) for measures in arms.values())] for key, (title, form) in shown.items()]
+    body = [
+        [title, *(_cell(measures[key], form) for measures in arms.values())] for key, (title, form) in shown.items()
+    ]
     return markdown_table([["", *arms], *body])
 
 
