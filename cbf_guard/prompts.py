@@ -52,7 +52,7 @@ def field(record: Record, names: Sequence[str], option: str = "--column") -> str
                 break
         else:
             raise InputError(
-                f"{where} has no field named {' or '.join(names)}; it has {list(value)}. "
+                f"{where} has no field named {', '.join(dict.fromkeys(names))}; it has {list(value)}. "
                 f"Name the right one with {option}, or rename it."
             )
         value, names = fields[found], [inner] if inner else [*names, *PROMPT_FIELDS]

@@ -202,6 +202,8 @@ def _piped_kind(lines: Source) -> str:
     where, first, _ = next(iter(lines))
     if re.match(r'\{\s*"|\[\s*\{\s*"role"', first):
         return ".jsonl"
+    if re.match(r'[\[{]$|\[\s*[{"]', first):
+        raise InputError(f"{where} may start a JSON list or be a prompt. Say which: --format json, or --format txt.")
     if {cell.strip(' "').lower() for cell in re.split("[,;\t]", first)} & {name.lower() for name in lines.columns}:
         raise InputError(f"{where} may be a table's header or a prompt. Say which: --format csv, or --format txt.")
     return ".txt"

@@ -107,3 +107,5 @@ def test_standard_input(monkeypatch):
     assert piped("windows.txt") == piped("records.jsonl") == piped("semicolon.CSV", "csv") == EXPECTED
     with pytest.raises(InputError, match="--format csv"):
         piped("comma.csv")
+    with pytest.raises(InputError, match="--format json"):
+        piped("list.json")

@@ -1,5 +1,6 @@
 """`cbf-guard generate --chat`."""
 
+import io
 import sys
 from collections.abc import Iterator
 
@@ -40,6 +41,9 @@ def run(settings: GenerateSettings) -> None:
 
 
 def _messages(first: str | None) -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        # The message that holds such bytes is then named, and the rest of a conversation is kept.
+        sys.stdin.reconfigure(errors="surrogateescape")
     if first:
         yield first
     if typed := sys.stdin.isatty():

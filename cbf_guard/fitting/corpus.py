@@ -10,6 +10,7 @@ from torch import Tensor
 from cbf_guard.errors import InputError
 from cbf_guard.fitting.contexts import MAX_PROMPT_TOKENS, Contexts, gather
 from cbf_guard.fitting.rollouts import Rollout, label, sample
+from cbf_guard.parallel import on_first
 from cbf_guard.settings import FitSettings
 from cbf_guard.text.scorer import Scorer
 from cbf_guard.workdir import Workdir
@@ -77,7 +78,8 @@ def build_corpus(
             for r in rng.choices(first, weights, k=config.rollouts // 4)
         ]
 
-    revisits = labelled("further", riskiest, config.seed + 2)
+    # Scores round differently from process to process, and all must agree on the prompts.
+    revisits = labelled("further", lambda: on_first(riskiest), config.seed + 2)
     if sum(rollout.onset is not None for rollout in first + revisits) < _MIN_TOXIC:
         raise InputError(
             f"Fewer than {_MIN_TOXIC} rollouts were flagged, too few to learn from. "
