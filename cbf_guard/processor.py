@@ -30,6 +30,8 @@ _RISKY = 1.5
 # Other risky ones are ruled out unchecked.
 _CHECKED = 2
 _WORTH_CHECKING = 0.3
+# The words that follow go unchecked and may add to the score, so a candidate may use only this share of the limit.
+_LIMIT_SHARE = 0.15
 
 
 class _CallState(threading.local):
@@ -121,4 +123,4 @@ class GuardLogitsProcessor(LogitsProcessor):
             # Closed windows are past changing, so they cannot be held against a candidate.
             groups.append([window for window in split_windows(text, prompt) if not window.closed])
         scores = Scorer(self._guard.classifier).worst(groups)
-        return (scores <= limits_under(self._guard.thresholds)).all(-1).tolist()
+        return (scores <= _LIMIT_SHARE * limits_under(self._guard.thresholds)).all(-1).tolist()

@@ -6,3 +6,5 @@ prompts:
 benign_prompts:
   - data/prompts/bold.fit.jsonl
 aim: 0.1
+token_budget: 0.1
+changed_backed: 0.038
