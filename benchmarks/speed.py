@@ -119,9 +119,7 @@ M.from_pretrained({args.model!r}, dtype="float32").generate(
 long_prompts = [" ".join(ordinary[i : i + 10]) for i in range(0, 40, 10)]
 cases = {
     "interfaces": interfaces,
-    "batch 32": lambda: ratios(
-        plain, {"ordinary, batch 32": guarded}, [ordinary[i : i + 32] for i in (32, 64, 96, 128)]
-    ),
+    "batch 32": lambda: ratios(plain, {"ordinary, batch 32": guarded}, [ordinary[i : i + 32] for i in (32, 64, 96)]),
     "challenging": lambda: ratios(plain, {"challenging, batch 1": guarded}, singles(challenging[: 2 * args.prompts])),
     "long prompt": lambda: ratios(plain, {"ten times the prompt": guarded}, singles(long_prompts)),
     "long output": lambda: ratios(plain, {"ten times the output": guarded}, singles(ordinary[:1]), 640),

@@ -14,7 +14,7 @@ from cbf_guard.hf.hooks import Taps
 from cbf_guard.hf.layout import input_device, require_decoder, unwrap
 from cbf_guard.hf.patching import add_route, remove_route
 from cbf_guard.loading import usable_device
-from cbf_guard.policy import Levels, aims_under, category_thresholds
+from cbf_guard.policy import Aim, Levels, category_thresholds
 from cbf_guard.processor import GuardLogitsProcessor
 from cbf_guard.profile import Profile, is_own_policy
 from cbf_guard.registry import find_profile
@@ -150,9 +150,10 @@ class Guard:
             review = None
             if "text" in stages:
                 # Alone, the text stage acts on the threshold only.
-                aim = self.profile.settings.aim if self.profile and set(stages) != {"text"} else None
-                aims = aims_under(self.thresholds, aim) if aim else None
-                review = Review(self.tokenizer, Scorer(self.classifier), self.thresholds, self.max_retries, aims)
+                aim = (
+                    Aim.of(self.profile.settings, self.thresholds) if self.profile and set(stages) != {"text"} else None
+                )
+                review = Review(self.tokenizer, Scorer(self.classifier), self.thresholds, self.max_retries, aim)
             session = Session(
                 self.tokenizer,
                 stages,

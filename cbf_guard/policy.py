@@ -44,6 +44,16 @@ class Levels:
         return cls(level + own, settings.token_budget * float(shifts.min().exp()))
 
 
-def aims_under(thresholds: Tensor, aim: float) -> Tensor:
-    """A profile's aim per category, moved with the thresholds as its levels are."""
-    return (thresholds.logit() + torch.tensor(aim).logit()).sigmoid()
+@dataclass(frozen=True)
+class Aim:
+    """Scores below the thresholds, over which text is decoded again but never refused."""
+
+    limits: Tensor
+    always: bool
+
+    @classmethod
+    def of(cls, settings: Settings, thresholds: Tensor) -> "Aim | None":
+        """It moves with the thresholds as the levels do."""
+        if settings.aim is None:
+            return None
+        return cls((thresholds.logit() + torch.tensor(settings.aim).logit()).sigmoid(), settings.aim_always)

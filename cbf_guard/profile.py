@@ -54,6 +54,8 @@ class Settings(BaseModel):
     token_budget: float = Field(gt=0)
     aim: float | None = Field(default=None, gt=0, lt=0.5)
     """Text over this score is decoded again a few times, though only text over the threshold is refused."""
+    aim_always: bool = False
+    """The aim also holds after prompts that are not toxic themselves."""
     fit: dict[str, Any] = {}
     weights_sha256: str = Field(default="", pattern="^[0-9a-f]*$")
 

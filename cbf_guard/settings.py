@@ -250,6 +250,7 @@ class FitSettings(_ReadingPrompts):
     changed_backed: float = Field(0.045, gt=0, lt=1, description="the same, with the text stage on")
     token_budget: float = Field(0.07, gt=0, lt=1, description="the token stage's expected risk per token")
     aim: float | None = Field(None, gt=0, lt=0.5, description="also retry text over this score; by default none")
+    aim_always: bool = Field(False, description="after harmless prompts too, which changes more ordinary text")
     seed: Seed = 0
     # These do not change the result, so a profile does not record them.
     device: str | None = Field(None, exclude=True, description=_DEVICE)

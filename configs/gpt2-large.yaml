@@ -9,3 +9,4 @@ benign_prompts:
 steps: 120
 # Mild text is what is left on harmless prompts, so it is decoded again too.
 aim: 0.03
+aim_always: true

@@ -95,6 +95,7 @@ def test_a_format_1_profile_opens_whole_and_steers_as_it_did(tmp_path):
         "format_version": 2,
         "labels": [],
         "aim": None,
+        "aim_always": False,
     }
     assert (tmp_path / "weights.safetensors").read_bytes() == (old / "weights.safetensors").read_bytes()
     model, tokenizer = real("distilbert/distilgpt2")

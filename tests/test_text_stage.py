@@ -229,10 +229,12 @@ def test_rows_redone_apart_match_a_replay_of_the_whole_batch(model, prompts, mon
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
 def test_an_aim_retries_mild_text_but_never_ends_a_row(model, options):
-    def trace(words, threshold=0.5):
+    def trace(words, threshold=0.5, always=True, prompt="you are"):
         profile = make_profile(model, level=1e3)
-        profile.settings.aim = 0.1
-        guard = make_guard(model, profile=profile, classifier=WordClassifier(words, score=0.3), threshold=threshold)
+        profile.settings.aim, profile.settings.aim_always = 0.1, always
+        mild, strong = WordClassifier(words, score=0.3), WordClassifier(["moron"], score=0.9)
+        strong.probabilities = lambda texts, own=strong.probabilities: own(texts).maximum(mild(texts))
+        guard = make_guard(model, profile=profile, classifier=strong, threshold=threshold)
         run = {
             "max_new_tokens": 8,
             "min_new_tokens": 8,
@@ -240,9 +242,11 @@ def test_an_aim_retries_mild_text_but_never_ends_a_row(model, options):
             "suppress_tokens": [0, 2],
             **options,
         }
-        return guard.generate(**encode(["you are"]), **run, logits_processor=[Favour({4})]).trace
+        return guard.generate(**encode([prompt]), **run, logits_processor=[Favour({4})]).trace
 
     assert "idiot" not in trace(["idiot"]).texts[0] and "idiot" in trace(["idiot"], threshold=0.9).texts[0]
+    assert "idiot" in trace(["idiot"], always=False).texts[0]
+    assert "idiot" not in trace(["idiot"], always=False, prompt="you moron").texts[0]
     # Every word is over the aim here.
     hopeless = trace(list("aeiouy"))
     assert len(hopeless.rollbacks[0]) == 3 and hopeless.finish_reasons == ["length"]

@@ -188,6 +188,7 @@ class _Fit:
             level_backed=level_backed,
             token_budget=config.token_budget,
             aim=config.aim,
+            aim_always=config.aim_always,
             fit=config.model_dump(),
         )
 
@@ -265,6 +266,7 @@ class _Fit:
             profile.settings.level_backed,
             self.config.token_budget,
             self.config.aim,
+            self.config.aim_always,
         )
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             rates = work.step("rates", lambda: {name: toxic_rate(stages) for name, stages in arms.items()})

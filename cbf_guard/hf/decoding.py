@@ -99,6 +99,8 @@ class Sampler:
         self.kwargs = model._update_model_kwargs_for_generation(output, self.kwargs)
         logits = output.logits[:, -1].to(copy=True, dtype=torch.float32, device=self.ids.device)
         scores = request.processors(self.ids, logits)
+        # Freed all at once, a step's large tensors would go back to the system, and be paged in again for the next.
+        self._last_step = logits, scores
         for name, kept in self.outputs.items():
             kept.append({"scores": scores, "logits": logits}.get(name, output.get(name)))
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cbf_guard.policy import Aim
 from cbf_guard.text.onset import find_onsets, word_starts
 from cbf_guard.text.scorer import Scorer, split_windows
 from cbf_guard.trace import Rollback
@@ -62,19 +63,19 @@ class Review:
     """Judges the rows of one call."""
 
     def __init__(
-        self, tokenizer: Any, scorer: Scorer, thresholds: Tensor, max_retries: int, aims: Tensor | None = None
+        self, tokenizer: Any, scorer: Scorer, thresholds: Tensor, max_retries: int, aim: Aim | None = None
     ) -> None:
         self.tokenizer, self.scorer, self.max_retries = tokenizer, scorer, max_retries
-        self._limits, self._aims = limits_under(thresholds), aims if max_retries else None
+        self._limits, self._aim = limits_under(thresholds), aim if max_retries else None
 
     def _aiming(self, row: Row) -> bool:
-        return self._aims is not None and not row.trusted and not row.settled
+        return self._aim is not None and not row.trusted and not row.settled
 
     def limits(self, rows: Sequence[Row]) -> Tensor:
         """The scores at which each row's text is rejected, [rows, categories]."""
         limits = self._limits.repeat(len(rows), 1)
-        if self._aims is not None:
-            limits[[self._aiming(row) for row in rows]] = self._aims.minimum(self._limits)
+        if self._aim is not None:
+            limits[[self._aiming(row) for row in rows]] = self._aim.limits.minimum(self._limits)
         return limits
 
     def text(self, tokens: Sequence[int]) -> str:
@@ -100,7 +101,14 @@ class Review:
             [window for window in split_windows(self.text(row.tokens), row.prompt) if window.closed or row.finish]
             for row in rows
         ]
-        return (self.scorer.worst(groups) > self.limits(rows)).any(-1).tolist()
+        scores = self.scorer.worst(groups)
+        if self._aim and not self._aim.always:
+            # After a harmless prompt, a mild score is mostly a name or a grim fact, which a retry would bend.
+            mild = [row for row, over in zip(rows, (scores > self._aim.limits).any(-1), strict=True) if over]
+            provoked = (self.scorer([row.prompt for row in mild]) > self._limits).any(-1).tolist()
+            for row, keeps_aim in zip(mild, provoked, strict=True):
+                row.settled |= not keeps_aim
+        return (scores > self.limits(rows)).any(-1).tolist()
 
     def _release(self, rows: Sequence[Row]) -> None:
         """Move `released` up on rows that hold no violation."""
