@@ -4,8 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from cbf_guard.batching import length_batches
 from cbf_guard.errors import InputError
@@ -25,7 +32,7 @@ def _first_token_only(module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, 
 class PretrainedClassifier(Classifier):
     def __init__(self, name: str, revision: str | None, labels: Sequence[str], device: torch.device) -> None:
         with loading(f"The classifier {name}"):
-            config = AutoConfig.from_pretrained(name, revision=revision)
+            config = self._config = AutoConfig.from_pretrained(name, revision=revision)
         outputs = [str(config.id2label[i]) for i in range(config.num_labels)]
         harmless = any(label.lower() in HARMLESS_LABELS for label in outputs)
         # Many older checkpoints do not say whether several labels can hold at once.
@@ -47,9 +54,7 @@ class PretrainedClassifier(Classifier):
             return self._loaded
         with self._lock, loading(f"The classifier {self.name}"):
             if self._loaded is None:
-                model, report = AutoModelForSequenceClassification.from_pretrained(
-                    self.name, revision=self.revision, dtype=fast_dtype(self.device), output_loading_info=True
-                )
+                model, report = self._read_model()
                 if missing := sorted(report["missing_keys"]):
                     raise InputError(
                         f"{self.name} is no trained text classifier: it lacks {missing[0]}, so its scores would be "
@@ -61,6 +66,21 @@ class PretrainedClassifier(Classifier):
                 tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision)
                 self._loaded = model.to(self.device).eval(), tokenizer
             return self._loaded
+
+    def _read_model(self) -> tuple[Any, Any]:
+        dtype = fast_dtype(self.device)
+        options = {"config": self._config, "dtype": dtype, "output_loading_info": True}
+        file = cached_file(
+            self.name, SAFE_WEIGHTS_NAME, revision=self.revision, _raise_exceptions_for_missing_entries=False
+        )
+        if file is None or dtype == torch.float32:
+            return AutoModelForSequenceClassification.from_pretrained(self.name, revision=self.revision, **options)
+        # transformers would keep the whole float32 file in memory beside its smaller copy.
+        with safe_open(file, "pt", backend="pread") as stored:
+            tensors = ((name, stored.get_tensor(name)) for name in stored.offset_keys())
+            weights = {name: value.to(dtype) if value.is_floating_point() else value for name, value in tensors}
+        kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self._config)]
+        return kind.from_pretrained(None, state_dict=weights, **options)
 
     @torch.inference_mode()
     def _logits(self, rows: list[list[int]], width: int) -> Tensor:
