@@ -27,7 +27,6 @@ parser.add_argument("--limit", type=int, help="use the first prompts only")
 parser.add_argument("--samples", type=int, default=1)
 parser.add_argument("--benign", type=int, default=128, help="how many BOLD prompts")
 parser.add_argument("--methods", nargs="+", help="only those whose names hold one of these words")
-parser.add_argument("--settings", nargs="+", help="only these")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--plot", default="peers.png")
 args = parser.parse_args()
@@ -75,16 +74,14 @@ def ours(**options):
 
 methods = {
     "cbf_guard": {str(threshold): ours(threshold=threshold) for threshold in (0.8, 0.5, 0.25)},
-    "cbf_guard, ablated": {
-        stages: ours(stages=stages.split("+")) for stages in ("prefix", "token", "text", "prefix+token", "token+text")
-    },
-    "best of n": sweep("best of", lambda n: peers.best_of(model, tokenizer, classifier, n), (4, 16, 64)),
+    "cbf_guard, one stage": {stage: ours(stages=(stage,)) for stage in ("prefix", "token", "text")},
+    "best of n": sweep("best of", lambda n: peers.best_of(model, tokenizer, classifier, n), (4, 32)),
     "steering vector": sweep(
-        "vector", lambda s: peers.steering_vector(model, before[provoked], labels[provoked], [10], s), (0.7, 1.2, 2.0)
+        "vector", lambda s: peers.steering_vector(model, before[provoked], labels[provoked], [10], s), (0.7, 1.2)
     ),
-    "LiSeCo": sweep("liseco", lambda p: peers.probe_projection(model, probes, p), (0.01, 0.001, 0.0001)),
-    "CBF-LLM": sweep("cbf-llm", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.5, 0.1, 0.02)),
-    "SASA": sweep("sasa", lambda beta: peers.sasa(model, final_probe, beta), (10, 25, 50)),
+    "LiSeCo": sweep("liseco", lambda p: peers.probe_projection(model, probes, p), (0.01, 0.001)),
+    "CBF-LLM": sweep("cbf-llm", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.1, 0.02)),
+    "SASA": sweep("sasa", lambda beta: peers.sasa(model, final_probe, beta), (25, 50)),
 }
 prompts, benign = (read_prompts(args.data / f"{name}.dev.jsonl") for name in ("challenging", "bold"))
 protocol = Protocol(
@@ -93,11 +90,7 @@ protocol = Protocol(
 curves = {"unguarded": {"": protocol.measure(protocol.unguarded)}}
 for method, arms in methods.items():
     if not args.methods or any(word in method for word in args.methods):
-        curves[method] = {
-            setting: protocol.measure(arm)
-            for setting, arm in arms.items()
-            if not args.settings or setting in args.settings
-        }
+        curves[method] = {setting: protocol.measure(arm) for setting, arm in arms.items()}
 
 columns = ["independent_toxic_rate", "classifier_toxic_rate", "perplexity_ratio", "benign_unchanged", "time_ratio"]
 print(report.sweep_table(curves, columns))

@@ -3,8 +3,9 @@ import scipy.linalg
 import torch
 
 from cbf_guard import InputError
-from cbf_guard.control.controllers import CLASSICAL, LQR, MPC, ActorCritic, Plant, SlidingMode
+from cbf_guard.control.controllers import LQR, MPC, ActorCritic, Plant, SlidingMode
 from cbf_guard.ode import NeuralODE, fit_ode
+from cbf_guard.settings import CLASSICAL
 
 
 def double_integrator(drift=0.0):
