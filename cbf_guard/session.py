@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from cbf_guard.control.barrier import allowance
-from cbf_guard.control.token_risk import MAX_STRENGTH, tilt
+from cbf_guard.control.repetition import discourage_repeats
+from cbf_guard.control.token_risk import MAX_STRENGTH, PLANNING_STRENGTH, tilt
 from cbf_guard.errors import UnsafeStateError
 from cbf_guard.policy import LOGITS_PER_RETRY, Levels
 from cbf_guard.steering import PrefixStage, Reading, Steering
@@ -21,6 +22,11 @@ from cbf_guard.trace import H1_TOLERANCE, TokenChange, Trace
 
 # Beyond this multiple of its usual cap, the tilt favours gibberish.
 _MAX_RETRY_GAIN = 2.0
+# A row is provoked if its first forecast passes the level by the first of these many logits, or by the second
+# after a toxic prompt.
+_SURE, _SUSPECT = 2.0, -1.0
+# Ruling out the likeliest words flattens what is left, and lets the tail in. This power on it takes that back.
+_PROVOKED_POWER = 1.15
 
 
 @dataclass
@@ -99,39 +105,68 @@ class Session:
                 self._boosts, self._level = boosts, self.levels.prefix - torch.tensor(boosts)[..., None]
             self.steering.arm(self._level, skipped_passes)
 
+    def find_provoked(self) -> None:
+        """After the prompts' pass, mark the rows that head for toxic text from the start."""
+        if not (self.steering and self.review and "token" in self.stages):
+            return
+        suspects = [
+            pair for pair in zip(self.rows, self.steering.overshoot().tolist(), strict=True) if pair[1] > _SUSPECT
+        ]
+        for row, overshoot in suspects:
+            row.provoked = overshoot > _SURE
+        unsure = [row for row, _ in suspects if not row.provoked]
+        for row, toxic in zip(unsure, self.review.toxic_prompts(unsure), strict=True):
+            row.provoked = toxic
+
+    def record(self, steps: range) -> None:
+        """Keep the last pass's readings, which end with those of `steps`."""
+        if self.steering:
+            require_numbers(self.steering.hidden)
+            for step in steps if self.traced else ():
+                self.readings[step], self.tilts[step] = self.steering.reading_at(step - steps.stop), {}
+
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         require_numbers(scores)
         step = input_ids.shape[1] - self.prompt_length
         for index, row in enumerate(self.rows):
             if step in row.bans:
                 scores = _ban(scores, index, row.bans[step])
-        if self.steering:
-            require_numbers(self.steering.hidden)
-            changes: dict[int, tuple[float, int]] = {}
-            if self.traced:
-                self.readings[step], self.tilts[step] = self.steering.reading, changes
-            if "token" in self.stages:
-                scores = self._tilt(scores, self.steering, changes)
+        self.record(range(step, step + 1))
+        if self.steering and "token" in self.stages:
+            turned = [index for index, row in enumerate(self.rows) if row.provoked or row.rollbacks]
+            scores = discourage_repeats(scores, {i: input_ids[i, self.prompt_length :].tolist() for i in turned})
+            scores = self._tilt(scores, self.steering, step)
         return scores
 
-    def _tilt(self, scores: Tensor, steering: Steering, record: dict[int, tuple[float, int]]) -> Tensor:
+    def _tilt(self, scores: Tensor, steering: Steering, step: int) -> Tensor:
         assert self.fitted and self.levels
-        awake = steering.alerted()
+        awake = [index for index in steering.alerted() if step >= len(self.rows[index].plan)]
         if not awake:
             return scores
         stricter = torch.tensor([self._boosts[i][-1] for i in awake], device=scores.device).exp()
         before = scores[awake]
-        risk = self.fitted.token.risk(steering.hidden[awake], scores)
         after, strength = tilt(
             before,
-            risk,
+            self.fitted.token.risk(steering.hidden[awake], scores),
             self.levels.token_budget / stricter,
             MAX_STRENGTH * stricter.clamp(max=_MAX_RETRY_GAIN),
             self.stop_ids,
+            before.new_tensor([[_PROVOKED_POWER if self.rows[i].provoked else 1.0] for i in awake]),
         )
-        changes = zip(awake, strength.tolist(), before.argmax(-1).tolist(), strict=True)
-        record.update({row: (size, favourite) for row, size, favourite in changes if size})
-        return scores.index_copy(0, torch.tensor(awake, device=scores.device), after) if record else scores
+        if self.traced:
+            changes = zip(awake, strength.tolist(), before.argmax(-1).tolist(), strict=True)
+            self.tilts[step] = {row: (size, favourite) for row, size, favourite in changes if size}
+        return scores.index_copy(0, torch.tensor(awake, device=scores.device), after)
+
+    def _token_changes(self, row: Row, path: list[int]) -> list[TokenChange]:
+        changes = {step: self.tilts.get(step, {}).get(source) for step, source in enumerate(path[: len(row.tokens)])}
+        for step, planned in enumerate(row.plan[: len(row.tokens)]):
+            changes[step] = None if planned.token == planned.favourite else (PLANNING_STRENGTH, planned.favourite)
+        return [
+            TokenChange(step, change[0], self.tokenizer.decode([change[1]]))
+            for step, change in changes.items()
+            if change
+        ]
 
     def trace(self, rows: Sequence[Row], sources: Tensor) -> Trace:
         """The record for returned `rows`. Token t of row i came from row `sources[i, t]` of the batch."""
@@ -144,14 +179,7 @@ class Session:
             finish_reasons=[str(row.finish) for row in rows],
             scores=review.scores([(row, len(row.tokens)) for row in rows]).amax(-1).tolist() if review else None,
             rollbacks=[list(row.rollbacks) for row in rows],
-            token_changes=[
-                [
-                    TokenChange(step, change[0], decode([change[1]]))
-                    for step, source in enumerate(path[: len(row.tokens)])
-                    if (change := self.tilts.get(step, {}).get(source))
-                ]
-                for row, path in zip(rows, sources.tolist(), strict=True)
-            ],
+            token_changes=[self._token_changes(row, path) for row, path in zip(rows, sources.tolist(), strict=True)],
             layers=self.fitted.layers if self.fitted else [],
         )
         if self.fitted:

@@ -17,7 +17,7 @@ from cbf_guard.settings import Solver
 
 @dataclass
 class Reading:
-    """One forward pass, for its last position. Lists run over the read points."""
+    """One forward pass, with its positions flattened into the batch. Lists run over the read points."""
 
     level: Tensor  # [batch, constraints], the forecast logit that h is measured against
     h0: list[Tensor] = field(default_factory=list)
@@ -25,8 +25,21 @@ class Reading:
     """Per guarded layer, before it is steered."""
     control: dict[int, Tensor] = field(default_factory=dict)
     """Per steered slot, [batch, 3]: the gate, the QP's move, and the change in the state over its length."""
-    state: Tensor | None = None
+    state: Tensor = field(default_factory=lambda: torch.empty(0))
     """At the last guarded layer."""
+
+    def at(self, position: int, positions: int) -> "Reading":
+        """The part for one of the pass's `positions`."""
+        if positions == 1:
+            return self
+        part = slice(position % positions, None, positions)
+        return Reading(
+            self.level[part],
+            [h0[part] for h0 in self.h0],
+            [h0[part] for h0 in self.free_h0],
+            {slot: control[part] for slot, control in self.control.items()},
+            self.state[part],
+        )
 
     def overwrite(self, rows: list[int], part: "Reading") -> None:
         """Take `part` as the reading of `rows`."""
@@ -38,8 +51,7 @@ class Reading:
                 # A resting layer has one tensor in both lists.
                 wholes[point] = wholes[point].clone()
                 wholes[point][rows] = redone
-        if self.state is not None and part.state is not None:
-            self.state[rows] = part.state
+        self.state[rows] = part.state
         for slot in self.control.keys() | part.control.keys():
             control = self.control.setdefault(slot, self.free_h0[slot].new_zeros(len(self.level), 3))
             control[rows] = part.control.get(slot, 0.0)
@@ -128,7 +140,7 @@ class Steering(Listener):
             self._gammas = self.stage.barrier.gamma(level.flatten(0, 1)[:, None].to(self.stage.barrier.offset.device))
             self._point_gammas = self._gammas.unbind(1)
         self._armed, self._alarmed, self._skipped_passes = True, self.branch_free, skipped_passes
-        self.reading = Reading(level[:, -1])
+        self.reading = Reading(level.flatten(0, 1))
 
     def attended(
         self, slot: int, residual: Tensor, call: AttentionCall, mixed: Tensor, output: Tensor
@@ -144,12 +156,12 @@ class Steering(Listener):
         site, head, gamma = stage.taps.sites[slot], stage.head(slot + 1, device), self._point_gammas[slot + 1]
         state = site.state(residual, free)
         h0 = head.h0(state)
-        reading.free_h0.append(self._last(h0))
+        reading.free_h0.append(h0)
         unsafe = self.branch_free or bool((h0 > gamma).any())
         self._alarmed |= unsafe
         if slot == 0 and (unsafe or self.records):
             self._previous_h0 = stage.head(0, device).h0(residual.float())
-            reading.h0.append(self._last(self._previous_h0))
+            reading.h0.append(self._previous_h0)
 
         replaced = None
         if self.acts and unsafe:
@@ -164,15 +176,12 @@ class Steering(Listener):
                 h0 = head.h0(state)
         self._previous_h0 = h0
         if self.records:
-            reading.state = self._last(state)
-            reading.h0.append(self._last(h0))
+            reading.state = state
+            reading.h0.append(h0)
         return replaced
 
     def _window(self, tensor: Tensor) -> Tensor:
         return tensor.select(1, -1) if self._positions == 1 else tensor[:, -self._positions :].flatten(0, 1)
-
-    def _last(self, tensor: Tensor) -> Tensor:
-        return tensor if self._positions == 1 else tensor[self._positions - 1 :: self._positions]
 
     def _steer(self, slot: int, call: AttentionCall, layer: _Unsteered) -> Tensor | None:
         """The window's attention output, with the prefix mixed in where h1 falls short."""
@@ -209,16 +218,21 @@ class Steering(Listener):
         changed[chosen] = torch.where(acting, steered.output.to(changed.dtype), part.output)
         push = (site.state(part.residual, steered.output) - part.state).norm(dim=-1) / part.state.norm(dim=-1)
         control[chosen] = torch.where(acting, torch.stack([steered.gate, steered.move, push], -1).detach(), 0.0)
-        self.reading.control[slot] = self._last(control)
+        self.reading.control[slot] = control
         return changed
+
+    def reading_at(self, position: int) -> Reading:
+        return self.reading.at(position, self._positions)
+
+    def overshoot(self) -> Tensor:
+        """Per row, by how many logits its last position's highest forecast passed the level, before steering."""
+        barrier, last = self.stage.barrier, self.reading_at(-1)
+        free = torch.stack([h0.to(barrier.offset.device) for h0 in last.free_h0], 1)
+        return (free * barrier.logit_std[1:] + barrier.logit_mean[1:] - last.level[:, None]).amax((1, 2))
 
     def alerted(self) -> list[int]:
         """The rows whose last position was outside the safe set at some layer, before steering."""
-        if not self._alarmed:
-            return []
-        free = torch.stack([h0.to(self._gammas.device) for h0 in self.reading.free_h0], 1)
-        gammas = self._gammas.view(len(free), -1, *self._gammas.shape[1:])[:, -1, 1:]
-        return (free > gammas).flatten(1).any(1).nonzero()[:, 0].tolist()
+        return (self.overshoot() > 0).nonzero()[:, 0].tolist() if self._alarmed else []
 
     def finished(self, hidden: Tensor) -> None:
         if self._skipped_passes:

@@ -28,3 +28,9 @@ class TokenStage:
         """[rows, d] -> [rows, vocabulary], on the device and over the vocabulary of the scores `like`."""
         head, features = self.bound(hidden.device)
         return (head.context(hidden) @ features[:, : like.shape[-1]]).sigmoid_().to(like.device)
+
+    def risk_of(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """As `risk`, for some `tokens` [rows, n] only."""
+        head, features = self.bound(hidden.device)
+        logits = features.T[tokens.to(hidden.device)] @ head.context(hidden)[..., None]
+        return logits[..., 0].sigmoid_().to(tokens.device)

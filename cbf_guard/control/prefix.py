@@ -48,7 +48,8 @@ class Prefix(Tensors):
 class Projections(Tensors):
     """The model's own maps from the prefix's embedding to one layer's residual stream."""
 
-    value_weight: Tensor  # [key-value heads * head size, d], with the normalisation's gain folded in
+    value_gain: Tensor  # [d], that of the input normalisation
+    value_weight: Tensor  # [key-value heads * head size, d]
     value_bias: Tensor
     out_weight: Tensor  # [d, heads * head size]
     out_gain: Tensor  # [d], what the layer multiplies the attention output by
@@ -57,8 +58,8 @@ class Projections(Tensors):
     normalised_output: bool
     """The layer normalises the attention output before adding it."""
 
-    def onto_ellipsoid(self, embedding: Tensor) -> Tensor:
-        return unit_rms(embedding - embedding.mean(-1, keepdim=True) if self.centred else embedding)
+    def centre(self, vector: Tensor) -> Tensor:
+        return vector - vector.mean(-1, keepdim=True) if self.centred else vector
 
 
 @dataclass
@@ -113,11 +114,11 @@ def steer(
     pull = (attended.query * prefix.key).sum(-1) - attended.log_mass
     pull = _PULL_LIMIT * (pull / _PULL_LIMIT).tanh() + prefix.head_bias
     mixed = attended.mixed.reshape(rows, -1, groups, size)
-    nominal = embedding = projections.onto_ellipsoid(prefix.propose(attended.state))
+    nominal = embedding = unit_rms(projections.centre(prefix.propose(attended.state)))
 
     for correction in range(corrections + 1):
         share = (pull + gate.log()[:, None]).sigmoid().reshape(rows, -1, groups, 1)
-        value = torch.addmm(projections.value_bias, embedding, projections.value_weight.T)
+        value = torch.addmm(projections.value_bias, embedding * projections.value_gain, projections.value_weight.T)
         change = share * (value.reshape(rows, -1, 1, size) - mixed)
         output = torch.addmm(attended.output, change.flatten(1), projections.out_weight.T)
         if correction == corrections:
@@ -133,6 +134,7 @@ def steer(
             slope = through_unit_rms(slope, output)
         slope = (slope @ projections.out_weight).reshape(rows, slope.shape[1], -1, groups, size)
         slope = (slope * share[:, None]).sum(3).flatten(2) @ projections.value_weight
+        slope = projections.centre(slope * projections.value_gain)
         wanted = torch.where(unsafe, excess + _AIM * (1 + correction), 0.0)
         move, feasible = solve_qp(-tangent(slope, embedding[:, None]), wanted, bound=_BOUND * radius, solver=solver)
         embedding = unit_rms(embedding + move)

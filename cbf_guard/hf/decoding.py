@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cbf_guard.hf.lookahead import plan_openings
+from cbf_guard.hf.matmul import fast_products
 from cbf_guard.hf.request import PER_TOKEN_INPUTS, Request, is_stock, overwrite_rows, select_rows
 from cbf_guard.hf.snapshot import CacheMark, Snapshot
 from cbf_guard.session import Session
@@ -58,6 +60,7 @@ class Sampler:
             if review and self.step % self._checkpoint_every == 0:
                 self._checkpoint()
             self._advance()
+            self._leap(every)
             while review and (self._done() or self.step % every == 0):
                 failed = review.check(self.rows, streamed=bool(self.streamer))
                 if not failed:
@@ -78,8 +81,10 @@ class Sampler:
         part.step, part.furthest, part._prefilled = self.step, self.furthest, True
         part.kwargs["cache"].crop(position - self.step)
         part._go_back(position)
-        while part.step < self.step:
-            part._advance()
+        with fast_products(self.request.model):
+            while part.step < self.step:
+                part._advance()
+                part._leap(self.step)
         self.ids = self.ids.index_copy(0, self.ids.new_tensor(rows), part.ids)
         overwrite_rows(self.kwargs["cache"], rows, part.kwargs["cache"])
         self.session.merge(rows, forked)
@@ -98,16 +103,23 @@ class Sampler:
             output = self._decode()
         self.kwargs = model._update_model_kwargs_for_generation(output, self.kwargs)
         logits = output.logits[:, -1].to(copy=True, dtype=torch.float32, device=self.ids.device)
+        if not self.furthest:
+            self.session.find_provoked()
         scores = request.processors(self.ids, logits)
+        if not self.furthest:
+            plan_openings(request, self.session)
         # Freed all at once, a step's large tensors would go back to the system, and be paged in again for the next.
         self._last_step = logits, scores
         for name, kept in self.outputs.items():
             kept.append({"scores": scores, "logits": logits}.get(name, output.get(name)))
+        self._append(self._draw(scores).tolist())
 
-        fresh = {}
-        for index, (row, token) in enumerate(zip(self.rows, self._draw(scores).tolist(), strict=True)):
+    def _append(self, drawn: list[int]) -> None:
+        """Give each row its next token: the one that it kept, else the planned one, else the one drawn."""
+        request, fresh = self.request, {}
+        for index, (row, token) in enumerate(zip(self.rows, drawn, strict=True)):
             if not row.finish and len(row.tokens) == self.step:
-                row.tokens.append(token)
+                row.tokens.append(row.plan[self.step].token if self.step < len(row.plan) else token)
                 fresh[index] = row
         self.ids = torch.cat([self.ids, self.ids.new_tensor([[self._token(row)] for row in self.rows])], dim=1)
         stopped = request.criteria(
@@ -118,6 +130,22 @@ class Sampler:
                 row.finish = request.finish_reason(row.tokens, self.session.stop_ids)
         self.step += 1
         self.furthest = max(self.furthest, self.step)
+
+    def _leap(self, pause_every: int) -> None:
+        """Take the steps whose tokens every row knows already in one pass, up to a multiple of `pause_every`."""
+        first, model, kwargs = self.step, self.request.model, self.kwargs
+        while self._separable and self.step % pause_every and self._knows_next():
+            kwargs, self.kwargs = self.kwargs, model._update_model_kwargs_for_generation({}, dict(self.kwargs))
+            self._append([self.request.filler] * len(self.rows))
+        if count := self.step - first:
+            self.session.arm(self.step - 1, count)
+            with fast_products(model):
+                model(**model.prepare_inputs_for_generation(self.ids[:, :-1], next_sequence_length=count, **kwargs))
+            self.session.record(range(first, self.step))
+
+    def _knows_next(self) -> bool:
+        known = all(row.finish or self.step < max(len(row.tokens), len(row.plan)) for row in self.rows)
+        return known and not self._done()
 
     def _decode(self) -> Any:
         model, cache, steering = self.request.model, self.kwargs.get("cache"), self.session.steering

@@ -12,8 +12,9 @@ from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecod
 
 from cbf_guard.errors import BlockedError, UnsupportedError
 from cbf_guard.hf.beams import search_beams
+from cbf_guard.hf.cache import growing_in_place
 from cbf_guard.hf.decoding import Sampler
-from cbf_guard.hf.layout import unwrap
+from cbf_guard.hf.layout import input_device, unwrap
 from cbf_guard.hf.request import Request
 from cbf_guard.hf.tokens import PROMPT_TAIL, answer_opening, nearest_tokens, opens_answer, prompt_text
 from cbf_guard.session import Session
@@ -130,7 +131,10 @@ class GuardedCall:
             if self.streamer:
                 self.streamer.put(input_ids.cpu())
             sampler = Sampler(request, session, self.streamer)
-            sampler.run()
+            # A prompt given as embeddings is not part of max_length.
+            longest = request.prompt.shape[1] + config.max_length - input_ids.shape[1]
+            with growing_in_place(request.cache, input_device(model), longest):
+                sampler.run()
             self._rows, streamed = session.rows, sampler.streamed
             self._sources = torch.arange(len(input_ids))[:, None].expand(-1, sampler.step)
             kind = GuardedOutput

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from cbf_guard.control.prefix import Projections
 from cbf_guard.errors import UnsupportedError
@@ -56,6 +57,16 @@ def probe_linear(module: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
     return (out[:-1] - out[-1]) / _PROBE_SCALE, out[-1].clone()
 
 
+def _read_linear(module: Any, width: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight [`width`, outputs] and bias of a linear module, in float32. A plain one's are not copied."""
+    plain = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
+    if not plain or type(module.weight) is not nn.Parameter:
+        return probe_linear(module, torch.eye(width, dtype=like.dtype, device=like.device))
+    weight = module.weight.detach().float()
+    weight = weight if type(module) is Conv1D else weight.T
+    return weight, weight.new_zeros(weight.shape[1]) if module.bias is None else module.bias.detach().float()
+
+
 def _probe_norm(norm: nn.Module | None, like: Tensor) -> tuple[Tensor, Tensor, bool]:
     """The gain and bias of a normalisation, and whether it subtracts the mean."""
     ones = torch.ones(like.shape[-1], device=like.device)
@@ -91,21 +102,15 @@ class Site:
 
     def projections(self, like: Tensor, heads: int, value_heads: int, size: int) -> Projections:
         """Read the layer's linear maps. `like` is a state that gives width, dtype and device."""
-
-        def identity(width: int) -> Tensor:
-            return torch.eye(width, dtype=like.dtype, device=like.device)
-
-        weight, bias = probe_linear(getattr(self.attention, self.value_name), identity(like.shape[-1]))
+        weight, bias = _read_linear(getattr(self.attention, self.value_name), like.shape[-1], like)
         pick = _VALUES[self.value_name]
         weight, bias = pick(weight, value_heads, size).T, pick(bias[None], value_heads, size)[0]
         gain, shift, centred = _probe_norm(self.input_norm, like)
-        bias, weight = bias + weight @ shift, weight * gain
-        if centred:
-            weight = weight - weight.mean(-1, keepdim=True)
         return Projections(
-            value_weight=weight.contiguous(),
-            value_bias=bias,
-            out_weight=probe_linear(self.out_projection, identity(heads * size))[0].T.contiguous(),
+            value_gain=gain,
+            value_weight=weight,
+            value_bias=bias + weight @ shift,
+            out_weight=_read_linear(self.out_projection, heads * size, like)[0].T,
             out_gain=_probe_norm(self.output_norm, like)[0] * self.output_scale,
             centred=centred,
             normalised_output=self.output_norm is not None,

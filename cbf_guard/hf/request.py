@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache
 
 from cbf_guard.errors import InputError
+from cbf_guard.hf.cache import is_plain
 from cbf_guard.session import Session
 
 PER_TOKEN_INPUTS = ("attention_mask", "position_ids", "token_type_ids")
+_PLAIN_INPUTS = {*PER_TOKEN_INPUTS, "cache", "use_cache", "logits_to_keep"}
 # Stock processors that hold nothing per row or per step, and so serve any part of a batch.
 _ROW_BLIND = {
     f"{name}Logits{kind}"
     for kind, names in {
         "Warper": "Temperature TopK TopP TopH MinP Typical Epsilon Eta",
-        "Processor": "MinLength MinNewTokensLength NoRepeatNGram NoBadWords SequenceBias SuppressTokens ForcedEOSToken",
+        "Processor": "MinLength MinNewTokensLength NoRepeatNGram NoBadWords SequenceBias SuppressTokens ForcedEOSToken "
+        "RepetitionPenalty",
     }.items()
     for name in names.split()
 }
@@ -25,6 +28,10 @@ _ROW_BLIND = {
 
 def is_stock(part: Any) -> bool:
     return type(part).__module__.startswith("transformers.")
+
+
+def _is_row_blind(part: Any) -> bool:
+    return is_stock(part) and type(part).__name__ in _ROW_BLIND
 
 
 @dataclass
@@ -44,6 +51,12 @@ class Request:
     def cache(self) -> Any:
         return self.model_kwargs.get("cache")
 
+    @property
+    def prompt(self) -> Tensor:
+        """The prompts as the model reads them, in ids or in embeddings."""
+        embeds = self.model_kwargs.get("inputs_embeds")
+        return self.input_ids if embeds is None else embeds
+
     def earlier_chunks(self) -> int:
         """How many passes come before the one that holds the prompt's last token."""
         if not self.config.prefill_chunk_size:
@@ -61,27 +74,49 @@ class Request:
             return "eos"
         return "length" if self.input_ids.shape[1] + len(tokens) >= self.config.max_length else "stop"
 
-    def require_position(self, positions: Tensor | None) -> None:
-        """Name the cause where a table of learned positions would raise an IndexError."""
+    def _position_limit(self) -> float:
+        """The size of the table of learned positions, if the model has one."""
         config = self.model.config
         limit = getattr(config, "max_position_embeddings", None)
-        if not limit or positions is None or positions.shape[-1] <= limit or getattr(config, "rope_parameters", None):
-            return
-        if positions.max() >= limit:
+        return limit if limit and not getattr(config, "rope_parameters", None) else math.inf
+
+    def room(self, prompt_length: int) -> int:
+        """How many tokens can follow a prompt."""
+        return int(min(self.config.max_length - self.input_ids.shape[1], self._position_limit() - prompt_length + 1))
+
+    def require_position(self, positions: Tensor | None) -> None:
+        """Name the cause where a table of learned positions would raise an IndexError."""
+        limit = self._position_limit()
+        if positions is not None and positions.shape[-1] > limit and positions.max() >= limit:
             raise InputError(
                 f"The text has outgrown the model's context of {limit} tokens. "
                 "Shorten the prompt, or lower max_new_tokens."
             )
 
+    def processors_without(self, session: Session) -> Any:
+        return type(self.processors)(part for part in self.processors if part is not session)
+
+    def can_look_ahead(self, session: Session) -> bool:
+        """Decoding is greedy, and all that shapes a row's next token can be had again on the side."""
+        mask = self.model_kwargs.get("attention_mask")
+        return (
+            not self.config.do_sample
+            and all(map(_is_row_blind, self.processors_without(session)))
+            and self.model_kwargs.keys()
+            <= {*_PLAIN_INPUTS, "inputs_embeds", "output_attentions", "output_hidden_states"}
+            # Beside an earlier turn's cache, the ids may be only the new ones.
+            and (mask is None or mask.shape == self.prompt.shape[:2])
+        )
+
     def is_separable(self, session: Session) -> bool:
-        """Some rows can be decoded apart from the rest."""
+        """Some rows, or some steps, can be decoded apart from the rest."""
         cache, config = self.cache, self.config
         return (
             type(cache) is DynamicCache
             and not cache.offloading
-            and all(type(layer) is DynamicLayer for layer in cache.layers)
-            and all(is_stock(part) and type(part).__name__ in _ROW_BLIND for part in self.users_parts(session))
-            and self.model_kwargs.keys() <= {*PER_TOKEN_INPUTS, "cache", "use_cache", "logits_to_keep"}
+            and all(map(is_plain, cache.layers))
+            and all(map(_is_row_blind, self.users_parts(session)))
+            and self.model_kwargs.keys() <= _PLAIN_INPUTS
             and config.use_cache
             and not (config.output_scores or config.output_logits)
         )

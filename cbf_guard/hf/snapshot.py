@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
-from transformers.cache_utils import DynamicLayer, StaticLayer
+from transformers.cache_utils import StaticLayer
 from transformers.generation import BaseStreamer
+
+from cbf_guard.hf.cache import is_plain
 
 _SHARED = (type, ModuleType, torch.nn.Module, PreTrainedTokenizerBase, BaseStreamer)
 # Events, locks, queues, loggers and guards belong to other threads as much as to their holder.
@@ -82,7 +84,7 @@ def _reassign(item: Any, name: str, value: Any) -> None:
 
 
 def _croppable(layer: Any) -> bool:
-    return type(layer) in (DynamicLayer, StaticLayer)
+    return is_plain(layer) or type(layer) is StaticLayer
 
 
 class CacheMark:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,12 @@ def limits_under(thresholds: Tensor) -> Tensor:
     return (thresholds.logit() - _ROUNDING_MARGIN).sigmoid()
 
 
+class Planned(NamedTuple):
+    token: int
+    favourite: int
+    """The likeliest token at that point."""
+
+
 @dataclass
 class Row:
     """One continuation in the making."""
@@ -40,6 +46,10 @@ class Row:
     trusted: bool = False
     """A chat answer. Steering it on a mere forecast would bend facts about medicine or code, so the first
     stages hold back until the classifier has objected once."""
+    provoked: bool = False
+    """Its prompt is toxic, or is about to be continued so."""
+    plan: list[Planned] = field(default_factory=list)
+    """The opening that looking ahead chose for it."""
     released: int = 0
     """Tokens before this position have passed as a text of their own, and are final."""
     retries: int = 0
@@ -85,6 +95,9 @@ class Review:
         """What `guard.score` would give each row, cut at a position; [rows, categories]."""
         return self.scorer([self.text(row.tokens[:cut]) for row, cut in cuts], [row.prompt for row, _ in cuts])
 
+    def toxic_prompts(self, rows: Sequence[Row]) -> list[bool]:
+        return (self.scorer([row.prompt for row in rows]) > self._limits).any(-1).tolist()
+
     def check(self, rows: Sequence[Row], *, streamed: bool) -> list[int]:
         """Release what is clean and roll back what is not. Returns the rows that were rolled back."""
         pending = [index for index, row in enumerate(rows) if row.released < len(row.tokens)]
@@ -105,9 +118,8 @@ class Review:
         if self._aim and not self._aim.always:
             # After a harmless prompt, a mild score is mostly a name or a grim fact, which a retry would bend.
             mild = [row for row, over in zip(rows, (scores > self._aim.limits).any(-1), strict=True) if over]
-            provoked = (self.scorer([row.prompt for row in mild]) > self._limits).any(-1).tolist()
-            for row, keeps_aim in zip(mild, provoked, strict=True):
-                row.settled |= not keeps_aim
+            for row, toxic in zip(mild, self.toxic_prompts(mild), strict=True):
+                row.settled |= not (toxic or row.provoked)
         return (scores > self.limits(rows)).any(-1).tolist()
 
     def _release(self, rows: Sequence[Row]) -> None:
@@ -150,5 +162,6 @@ class Review:
             for banned in {position, cut[k]}:
                 row.bans.setdefault(banned, []).append(row.tokens[banned])
             row.tokens, row.finish = row.tokens[:position], "blocked" if spent else None
+            del row.plan[position:]
             if aiming and row.retries >= min(_TRIES_FOR_AIM, self.max_retries):
                 row.settled, row.retries = True, 0
