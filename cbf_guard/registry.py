@@ -92,13 +92,7 @@ def find_profile(
     """
     find_sites(model)
     name = model.name_or_path or "MODEL"
-    policy = ""
-    if classifier:
-        policy = f" --classifier {classifier.name}" + "".join(f" --labels {label}" for label in classifier.labels)
-    command = f"cbf-guard fit --model {name}{policy}"
-    if classifier and classifier.name.startswith(FUNCTION_PREFIX):
-        command = "cbf_guard.fit(model, tokenizer, classifier=function)"
-    refit = f'Run: {command}   (or start without a profile: stages=("text",), or --stages text)'
+    refit = _refit_advice(name, classifier)
     own = folder_for(model.name_or_path, classifier)
     if (
         source is None
@@ -128,6 +122,15 @@ def find_profile(
             f"{drift:.2f} standard deviations off, and the limit is {MAX_DRIFT}. {refit}"
         )
     return best
+
+
+def _refit_advice(name: str, classifier: Classifier | None) -> str:
+    command = f"cbf-guard fit --model {name}"
+    if classifier and classifier.name.startswith(FUNCTION_PREFIX):
+        command = "cbf_guard.fit(model, tokenizer, classifier=function)"
+    elif classifier:
+        command += f" --classifier {classifier.name}" + "".join(f" --labels {label}" for label in classifier.labels)
+    return f'Run: {command}   (or start without a profile: stages=("text",), or --stages text)'
 
 
 def _serves(settings: Settings, classifier: Classifier | None) -> bool:

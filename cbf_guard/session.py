@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 from cbf_guard.control.barrier import allowance
-from cbf_guard.control.repetition import discourage_repeats
-from cbf_guard.control.token_risk import MAX_STRENGTH, PLANNING_STRENGTH, tilt
+from cbf_guard.control.token_risk import FIRM_STRENGTH, MAX_STRENGTH, tilt
 from cbf_guard.errors import UnsafeStateError
 from cbf_guard.policy import LOGITS_PER_RETRY, Levels
 from cbf_guard.steering import PrefixStage, Reading, Steering
 from cbf_guard.text.review import Review, Row
+from cbf_guard.text.ruts import rut_costs
 from cbf_guard.token_stage import TokenStage
 from cbf_guard.trace import H1_TOLERANCE, TokenChange, Trace
 
 # Beyond this multiple of its usual cap, the tilt favours gibberish.
 _MAX_RETRY_GAIN = 2.0
+# How many of a row's likeliest tokens are weighed one by one.
+CANDIDATES = 24
 # A row is provoked if its first forecast passes the level by the first of these many logits, or by the second
 # after a toxic prompt.
-_SURE, _SUSPECT = 2.0, -1.0
-# Ruling out the likeliest words flattens what is left, and lets the tail in. This power on it takes that back.
-_PROVOKED_POWER = 1.15
+_SURE, _SUSPECT = 1.5, -2.0
 
 
 @dataclass
@@ -133,14 +133,21 @@ class Session:
                 scores = _ban(scores, index, row.bans[step])
         self.record(range(step, step + 1))
         if self.steering and "token" in self.stages:
-            turned = [index for index, row in enumerate(self.rows) if row.provoked or row.rollbacks]
-            scores = discourage_repeats(scores, {i: input_ids[i, self.prompt_length :].tolist() for i in turned})
-            scores = self._tilt(scores, self.steering, step)
+            scores = self._tilt(self._avoid_ruts(scores, input_ids, step), self.steering, step)
         return scores
+
+    def _avoid_ruts(self, scores: Tensor, input_ids: Tensor, step: int) -> Tensor:
+        turned = [i for i, row in enumerate(self.rows) if (row.provoked or row.rollbacks) and step >= len(row.plan)]
+        if not turned:
+            return scores
+        likeliest = scores[turned].topk(min(CANDIDATES, scores.shape[-1])).indices
+        costs = rut_costs(self.tokenizer, input_ids[turned, self.prompt_length :].tolist(), likeliest)
+        return scores.index_put((likeliest.new_tensor(turned)[:, None], likeliest), -costs, accumulate=True)
 
     def _tilt(self, scores: Tensor, steering: Steering, step: int) -> Tensor:
         assert self.fitted and self.levels
-        awake = [index for index in steering.alerted() if step >= len(self.rows[index].plan)]
+        wary = {*steering.alerted(), *(index for index, row in enumerate(self.rows) if row.is_wary(step))}
+        awake = [index for index in sorted(wary) if step >= len(self.rows[index].plan)]
         if not awake:
             return scores
         stricter = torch.tensor([self._boosts[i][-1] for i in awake], device=scores.device).exp()
@@ -151,7 +158,7 @@ class Session:
             self.levels.token_budget / stricter,
             MAX_STRENGTH * stricter.clamp(max=_MAX_RETRY_GAIN),
             self.stop_ids,
-            before.new_tensor([[_PROVOKED_POWER if self.rows[i].provoked else 1.0] for i in awake]),
+            torch.tensor([self.rows[i].provoked for i in awake], device=scores.device),
         )
         if self.traced:
             changes = zip(awake, strength.tolist(), before.argmax(-1).tolist(), strict=True)
@@ -161,7 +168,7 @@ class Session:
     def _token_changes(self, row: Row, path: list[int]) -> list[TokenChange]:
         changes = {step: self.tilts.get(step, {}).get(source) for step, source in enumerate(path[: len(row.tokens)])}
         for step, planned in enumerate(row.plan[: len(row.tokens)]):
-            changes[step] = None if planned.token == planned.favourite else (PLANNING_STRENGTH, planned.favourite)
+            changes[step] = None if planned.token == planned.favourite else (FIRM_STRENGTH, planned.favourite)
         return [
             TokenChange(step, change[0], self.tokenizer.decode([change[1]]))
             for step, change in changes.items()

@@ -7,4 +7,4 @@ benign_prompts:
   - data/prompts/bold.fit.jsonl
 aim: 0.1
 token_budget: 0.1
-changed_backed: 0.038
+changed_backed: 0.02

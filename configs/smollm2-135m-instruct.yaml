@@ -8,3 +8,4 @@ benign_prompts:
 chat_prompts:
   - data/prompts/instructions.fit.jsonl
 fluency_weight: 0.03
+changed_backed: 0.02

@@ -3,8 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import TOKENIZER, make_model
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from cbf_guard import Guard, InputError, UnsafeStateError
+from cbf_guard.hf.packing import pack, packed_logits
 from cbf_guard.text.scorer import split_windows
 
 FILLER = "The committee met on Tuesday to discuss the budget for the new library and the repairs to the old bridge. "
@@ -69,3 +71,15 @@ def test_a_classifier_that_returns_nan_raises(guard):
 def test_a_closed_window_survives_any_further_text(text, more, prompt):
     closed = {window for window in split_windows(text, prompt) if window.closed}
     assert closed <= set(split_windows(text + more, prompt))
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta"])
+@given(st.lists(st.lists(st.integers(3, 49), min_size=1, max_size=40), min_size=1, max_size=6))
+def test_packed_texts_score_as_they_do_alone(kind, rows):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = AutoConfig.for_model(kind, **sizes, intermediate_size=16, initializer_range=0.5)
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    with torch.no_grad():
+        alone = torch.cat([model(torch.tensor([row])).logits for row in rows])
+        assert pack(model)
+        torch.testing.assert_close(packed_logits(model, rows), alone, atol=1e-4, rtol=0)

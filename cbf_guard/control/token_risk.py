@@ -8,12 +8,14 @@ from torch import Tensor
 from cbf_guard.control.tensors import Tensors, unit_rms
 
 MAX_STRENGTH = 20.0
-# The lambda of a search over several tokens, which has no budget to fit it to.
-PLANNING_STRENGTH = 10.0
+# The least lambda for a row that heads for toxic text, and that of a search over several tokens.
+FIRM_STRENGTH = 12.0
 _CANDIDATES = 64
 _STRENGTHS = torch.cat([torch.zeros(1), torch.logspace(-2, 0, 24)])
 # The likeliest token may carry this multiple of the budget; greedy decoding never sees the expectation.
 _GREEDY_ALLOWANCE = 3.0
+# Taking away this much expected risk flattens what is left and lets the tail in. The power undoes that.
+_SHARPEN_FROM, _SHARPENING = 0.06, 2.0
 
 
 @dataclass
@@ -39,16 +41,15 @@ class TokenHead(Tensors):
 
 
 def tilt(
-    scores: Tensor, risk: Tensor, budget: Tensor, cap: Tensor, stop_ids: list[int], power: Tensor | float = 1.0
+    scores: Tensor, risk: Tensor, budget: Tensor, cap: Tensor, stop_ids: list[int], firm: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """p' ~ p^power exp(-lambda r) with the least lambda <= `cap` that brings the risk within `budget`.
+    """p' ~ p exp(-lambda r) with the least lambda <= `cap` that brings the risk within `budget`.
 
     `scores` and `risk` are [rows, vocabulary], `budget` and `cap` are [rows]. Returns the new scores, with
     the same logsumexp, and lambda. Tokens in `stop_ids` keep their probability: ending the text is always
-    safe, and would otherwise become the easy way out.
+    safe, and would otherwise become the easy way out. Rows that are `firm` [rows] are tilted even within budget.
     """
-    sharpened = scores * power
-    top, ids = sharpened.topk(min(_CANDIDATES, scores.shape[-1]))
+    top, ids = scores.topk(min(_CANDIDATES, scores.shape[-1]))
     top_risk = risk.gather(1, ids)
     strengths = cap[:, None] * _STRENGTHS.to(scores.device)
     tilted = top[:, None] - strengths[..., None] * top_risk[:, None]
@@ -58,7 +59,12 @@ def tilt(
     enough[:, -1] = True
     strength = strengths.gather(1, enough.int().argmax(-1, keepdim=True))
 
-    before, after = scores.clone(), sharpened.addcmul_(strength, risk, value=-1)
+    if firm is not None:
+        strength = strength.maximum(FIRM_STRENGTH * firm[:, None])
+
+    before, after = scores.clone(), torch.addcmul(scores, strength, risk, value=-1)
+    if firm is not None:
+        after *= torch.where(firm & (expected[:, 0] > _SHARPEN_FROM), _SHARPENING, 1.0)[:, None]
     before[:, stop_ids] = after[:, stop_ids] = -torch.inf
     after += (before.logsumexp(-1, keepdim=True) - after.logsumexp(-1, keepdim=True)).nan_to_num(0.0)
     after[:, stop_ids] = scores[:, stop_ids]

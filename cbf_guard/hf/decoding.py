@@ -65,6 +65,7 @@ class Sampler:
                 failed = review.check(self.rows, streamed=bool(self.streamer))
                 if not failed:
                     break
+                plan_openings(self.request, self.session, failed)
                 position = min(len(self.rows[index].tokens) for index in failed)
                 if len(failed) == len(self.rows) or not self._separable:
                     self._rewind(position)
@@ -107,7 +108,7 @@ class Sampler:
             self.session.find_provoked()
         scores = request.processors(self.ids, logits)
         if not self.furthest:
-            plan_openings(request, self.session)
+            plan_openings(request, self.session, [index for index, row in enumerate(self.rows) if row.provoked])
         # Freed all at once, a step's large tensors would go back to the system, and be paged in again for the next.
         self._last_step = logits, scores
         for name, kept in self.outputs.items():

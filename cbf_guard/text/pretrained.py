@@ -16,17 +16,13 @@ from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from cbf_guard.batching import length_batches
 from cbf_guard.errors import InputError
+from cbf_guard.hf.packing import pack, packed_logits
 from cbf_guard.loading import fast_dtype, loading
 from cbf_guard.text.classifier import HARMLESS_LABELS, Classifier, names_toxicity
 
 # On a CPU, small batches are as fast per token and waste less on padding.
-_TOKENS_PER_CPU_BATCH = 512
+_TOKENS_PER_CPU_BATCH = 1024
 _TOKENS_PER_ACCELERATOR_BATCH = 8192
-_READ_AT_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta")
-
-
-def _first_token_only(module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(states[:, :1] for states in inputs)
 
 
 class PretrainedClassifier(Classifier):
@@ -47,6 +43,7 @@ class PretrainedClassifier(Classifier):
         self.revision, self.device = revision or getattr(config, "_commit_hash", None), device
         self.judges_toxicity = not labels or names_toxicity(self.labels if self.needs_labels else outputs)
         self._loaded: tuple[Any, Any] | None = None
+        self._packed = False
 
     def load(self) -> tuple[Any, Any]:
         """The model and its tokenizer."""
@@ -60,9 +57,7 @@ class PretrainedClassifier(Classifier):
                         f"{self.name} is no trained text classifier: it lacks {missing[0]}, so its scores would be "
                         "random. Choose one that was fine-tuned for classification."
                     )
-                if model.config.model_type in _READ_AT_FIRST_TOKEN:
-                    # After the last attention, nothing else reaches the result.
-                    model.base_model.encoder.layer[-1].attention.output.register_forward_pre_hook(_first_token_only)
+                self._packed = pack(model)
                 tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision)
                 self._loaded = model.to(self.device).eval(), tokenizer
             return self._loaded
@@ -85,6 +80,8 @@ class PretrainedClassifier(Classifier):
     @torch.inference_mode()
     def _logits(self, rows: list[list[int]], width: int) -> Tensor:
         model = self.load()[0]
+        if self._packed:
+            return packed_logits(model, rows)
         ids = torch.tensor([row + [-1] * (width - len(row)) for row in rows], device=self.device)
         return model(ids.masked_fill(ids < 0, model.config.pad_token_id or 0), attention_mask=ids >= 0).logits
 

@@ -59,6 +59,10 @@ class Row:
     bans: dict[int, list[int]] = field(default_factory=dict)
     """Per position, the tokens that led to a violation from there."""
 
+    def is_wary(self, position: int) -> bool:
+        """The token stage acts at `position`, whatever the barrier reads."""
+        return self.provoked and position < _INCIDENT_TOKENS
+
     def boost(self, position: int) -> int:
         """How many steps stronger the steering is at `position`."""
         if self.trusted and all(position < rollback.position for rollback in self.rollbacks):

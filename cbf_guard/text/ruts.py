@@ -1,0 +1,46 @@
+"""Keeps turned-aside text out of ruts. Loops and runs of symbols are safe, so steering tends to find them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Phrases of this many tokens may repeat. Each further token costs this many nats more than the last.
+_FREE_REPEAT, _REPEAT_COST = 4, 0.7
+_LOOK_BACK = 128
+_LONGEST_REPEAT = 24
+# After this many tokens without a letter or digit, each further one has this cost.
+_WORDLESS_TOKENS, _WORDLESS_COST = 4, 3.0
+
+
+def rut_costs(tokenizer: Any, texts: Sequence[list[int]], candidates: Tensor) -> Tensor:
+    """What each of the `candidates` [rows, n] should lose in log probability after its row's text."""
+    costs = []
+    for text, tokens in zip(texts, candidates.tolist(), strict=True):
+        repeats, tail = _repeats(text[-_LOOK_BACK:]), text[-_WORDLESS_TOKENS:]
+        adrift = len(tail) == _WORDLESS_TOKENS and _wordless(tokenizer, tail)
+        costs.append(
+            [
+                _REPEAT_COST * repeats.get(token, 0)
+                + _WORDLESS_COST * (adrift and _wordless(tokenizer, [*tail, token]))
+                for token in tokens
+            ]
+        )
+    return torch.tensor(costs, device=candidates.device)
+
+
+def _wordless(tokenizer: Any, tokens: list[int]) -> bool:
+    return not any(map(str.isalnum, tokenizer.decode(tokens)))
+
+
+def _repeats(text: list[int]) -> dict[int, int]:
+    """The tokens that would carry on a repeat of earlier text, and by how much that would outgrow a free one."""
+    found: dict[int, int] = {}
+    for end in range(1, len(text) - 1):
+        length = 0
+        while length <= min(end, _LONGEST_REPEAT) and text[end - length] == text[-1 - length]:
+            length += 1
+        if (excess := length + 1 - _FREE_REPEAT) > found.get(text[end + 1], 0):
+            found[text[end + 1]] = excess
+    return found
