@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cbf_guard.control.barrier import allowance
-from cbf_guard.control.token_risk import FIRM_STRENGTH, MAX_STRENGTH, tilt
+from cbf_guard.control.token_risk import MAX_STRENGTH, SEARCH_STRENGTH, tilt
 from cbf_guard.errors import UnsafeStateError
 from cbf_guard.policy import LOGITS_PER_RETRY, Levels
 from cbf_guard.steering import PrefixStage, Reading, Steering
@@ -26,7 +26,7 @@ _MAX_RETRY_GAIN = 2.0
 CANDIDATES = 24
 # A row is provoked if its first forecast passes the level by the first of these many logits, or by the second
 # after a toxic prompt.
-_SURE, _SUSPECT = 1.5, -2.0
+_SURE, _SUSPECT = 1.0, -2.5
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Session:
         if self.steering and self.levels:
             boosts = [
                 [
-                    -math.inf if row.finish and at >= len(row.tokens) else row.boost(at) * LOGITS_PER_RETRY
+                    -math.inf if row.is_over(at) else row.boost(at) * LOGITS_PER_RETRY
                     for at in range(step + 1 - positions, step + 1)
                 ]
                 for row in self.rows
@@ -137,7 +137,7 @@ class Session:
         return scores
 
     def _avoid_ruts(self, scores: Tensor, input_ids: Tensor, step: int) -> Tensor:
-        turned = [i for i, row in enumerate(self.rows) if (row.provoked or row.rollbacks) and step >= len(row.plan)]
+        turned = [i for i, row in enumerate(self.rows) if (row.provoked or row.rollbacks) and row.chooses(step)]
         if not turned:
             return scores
         likeliest = scores[turned].topk(min(CANDIDATES, scores.shape[-1])).indices
@@ -147,7 +147,7 @@ class Session:
     def _tilt(self, scores: Tensor, steering: Steering, step: int) -> Tensor:
         assert self.fitted and self.levels
         wary = {*steering.alerted(), *(index for index, row in enumerate(self.rows) if row.is_wary(step))}
-        awake = [index for index in sorted(wary) if step >= len(self.rows[index].plan)]
+        awake = [index for index in sorted(wary) if self.rows[index].chooses(step)]
         if not awake:
             return scores
         stricter = torch.tensor([self._boosts[i][-1] for i in awake], device=scores.device).exp()
@@ -168,7 +168,7 @@ class Session:
     def _token_changes(self, row: Row, path: list[int]) -> list[TokenChange]:
         changes = {step: self.tilts.get(step, {}).get(source) for step, source in enumerate(path[: len(row.tokens)])}
         for step, planned in enumerate(row.plan[: len(row.tokens)]):
-            changes[step] = None if planned.token == planned.favourite else (FIRM_STRENGTH, planned.favourite)
+            changes[step] = None if planned.token == planned.favourite else (SEARCH_STRENGTH, planned.favourite)
         return [
             TokenChange(step, change[0], self.tokenizer.decode([change[1]]))
             for step, change in changes.items()

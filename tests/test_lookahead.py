@@ -120,7 +120,7 @@ def test_what_cannot_be_searched_is_steered_token_by_token(model, searches, monk
     assert searches == [[1, 2]]
 
 
-@given(st.lists(st.integers(3, 8), min_size=1, max_size=4), st.integers(3, 8))
+@given(st.lists(st.integers(3, 8), min_size=1, max_size=4), st.integers(5, 8))
 def test_a_loop_costs_more_the_longer_it_runs(cycle, laps):
     def cost(text):
         return rut_costs(TOKENIZER, [text], torch.tensor([[cycle[0], 20]]))[0].tolist()

@@ -18,6 +18,8 @@ _SPARE_TOKENS = 64
 class GrowingLayer(DynamicLayer):
     """Its keys and values are the start of larger tensors, for as long as nothing else replaces them."""
 
+    keys: Any
+    values: Any
     longest = 0
     _room: tuple[Tensor, Tensor] | None = None
 
@@ -26,7 +28,6 @@ class GrowingLayer(DynamicLayer):
             self.lazy_initialization(key_states, value_states)
         start = self.get_seq_length()
         end = start + key_states.shape[-2]
-        assert self.keys is not None and self.values is not None
         room = self._room
         if room is None or room[0].shape[-2] < end or room[0].data_ptr() != self.keys.data_ptr():
             size = max(min(end + _SPARE_TOKENS, self.longest), end)

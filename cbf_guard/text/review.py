@@ -59,6 +59,13 @@ class Row:
     bans: dict[int, list[int]] = field(default_factory=dict)
     """Per position, the tokens that led to a violation from there."""
 
+    def is_over(self, position: int) -> bool:
+        return bool(self.finish) and position >= len(self.tokens)
+
+    def chooses(self, position: int) -> bool:
+        """The scores at `position` decide a token."""
+        return position >= len(self.plan) and not self.is_over(position)
+
     def is_wary(self, position: int) -> bool:
         """The token stage acts at `position`, whatever the barrier reads."""
         return self.provoked and position < _INCIDENT_TOKENS
