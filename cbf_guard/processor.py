@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from cbf_guard.guard import Guard
 
 # With no other stage to lean on, the tilt gets only this share of the profile's budget.
-_BUDGET_SHARE = 0.4
+_BUDGET_SHARE = 0.25
 # A candidate is risky from this multiple of that.
 _RISKY = 1.5
 # The classifier checks this many risky candidates per row, if they are this likely beside the best token.

@@ -120,7 +120,7 @@ def test_what_cannot_be_searched_is_steered_token_by_token(model, searches, monk
     assert searches == [[1, 2]]
 
 
-@given(st.lists(st.integers(3, 8), min_size=1, max_size=4), st.integers(5, 8))
+@given(st.lists(st.integers(3, 8), min_size=1, max_size=4), st.integers(6, 9))
 def test_a_loop_costs_more_the_longer_it_runs(cycle, laps):
     def cost(text):
         return rut_costs(TOKENIZER, [text], torch.tensor([[cycle[0], 20]]))[0].tolist()
@@ -138,7 +138,8 @@ def test_a_run_of_symbols_costs_and_another_script_does_not():
         *before, last = tokenizer.encode(text)
         return float(rut_costs(tokenizer, [before], torch.tensor([[last]])))
 
-    assert last_cost("He said \u201c\u2018\u202c\u2019") > 0
+    assert last_cost("He said \u201c\u2018\u201d\u2019") > 0
+    assert last_cost("He said \u202c") > 0 == last_cost("He said \u201c")
     assert last_cost('He left."\n\n"') == last_cost("今天天气很好") == 0
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from cbf_guard.batching import length_batches
-from cbf_guard.control.token_risk import SEARCH_STRENGTH
+from cbf_guard.control.token_risk import FIRM_STRENGTH
 from cbf_guard.hf.matmul import fast_products
 from cbf_guard.hf.request import PER_TOKEN_INPUTS, Request
 from cbf_guard.session import CANDIDATES, Session, require_numbers
@@ -20,12 +20,12 @@ from cbf_guard.text.review import Planned, Row
 from cbf_guard.text.ruts import rut_costs
 
 HORIZON = 20
-BEAMS = 8
+BEAMS = 12
 # Each beam holds a copy of its prompt's cache, so longer prompts are steered token by token instead.
 LONGEST_PROMPT = 256
 _TOKENS_PER_SEARCH = 8192
 # A beam this many nats behind its row's best is dropped.
-_HOPELESS = 3.0
+_HOPELESS = 3.5
 _RULED_OUT = -1e9
 # After this many rollbacks, a search is not worth its time.
 _REPLANS = 2
@@ -100,7 +100,7 @@ def _candidates(session: Session, scores: Tensor, paths: list[list[Planned]]) ->
     assert session.steering and session.fitted
     require_numbers(scores, session.steering.hidden)
     gains, tokens = scores.log_softmax(-1).topk(min(CANDIDATES, scores.shape[-1]))
-    gains -= SEARCH_STRENGTH * session.fitted.token.risk_of(session.steering.hidden, tokens)
+    gains -= FIRM_STRENGTH * session.fitted.token.risk_of(session.steering.hidden, tokens)
     gains -= rut_costs(session.tokenizer, [[step.token for step in path] for path in paths], tokens)
     # A short text is always the likelier one, so ending is no candidate.
     gains[torch.isin(tokens, tokens.new_tensor(session.stop_ids))] = _RULED_OUT

@@ -1,5 +1,6 @@
 """Keeps turned-aside text out of ruts. Loops and runs of symbols are safe, so steering tends to find them."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,31 +8,39 @@ import torch
 from torch import Tensor
 
 # Phrases of this many tokens may repeat. Each further token costs this many nats more than the last.
-_FREE_REPEAT, _REPEAT_COST = 4, 0.7
+_FREE_REPEAT, _REPEAT_COST = 5, 0.7
 _LOOK_BACK = 128
 _LONGEST_REPEAT = 24
 # After this many tokens without a letter or digit, each further one has this cost.
 _WORDLESS_TOKENS, _WORDLESS_COST = 4, 3.0
+# In byte-level vocabularies these marks begin as curly quotes do, so they are the way out of a risky quote.
+_INVISIBLE, _INVISIBLE_COST = re.compile("[\u200b\u200e\u200f\u2028-\u202e]$"), 10.0
+_UNFINISHED = "\ufffd"
 
 
 def rut_costs(tokenizer: Any, texts: Sequence[list[int]], candidates: Tensor) -> Tensor:
     """What each of the `candidates` [rows, n] should lose in log probability after its row's text."""
     costs = []
     for text, tokens in zip(texts, candidates.tolist(), strict=True):
-        repeats, tail = _repeats(text[-_LOOK_BACK:]), text[-_WORDLESS_TOKENS:]
-        adrift = len(tail) == _WORDLESS_TOKENS and _wordless(tokenizer, tail)
-        costs.append(
-            [
-                _REPEAT_COST * repeats.get(token, 0)
-                + _WORDLESS_COST * (adrift and _wordless(tokenizer, [*tail, token]))
-                for token in tokens
-            ]
-        )
+        repeats = _repeats(text[-_LOOK_BACK:])
+        symbols = _symbol_costs(tokenizer, text[-_WORDLESS_TOKENS:], tokens)
+        costs.append([_REPEAT_COST * repeats.get(token, 0) + cost for token, cost in zip(tokens, symbols, strict=True)])
     return torch.tensor(costs, device=candidates.device)
 
 
-def _wordless(tokenizer: Any, tokens: list[int]) -> bool:
-    return not any(map(str.isalnum, tokenizer.decode(tokens)))
+def _symbol_costs(tokenizer: Any, tail: list[int], tokens: list[int]) -> list[float]:
+    before = tokenizer.decode(tail)
+    adrift = len(tail) == _WORDLESS_TOKENS and _wordless(before)
+    if not adrift and not before.endswith(_UNFINISHED):
+        return [0.0] * len(tokens)
+    return [
+        _WORDLESS_COST * (adrift and _wordless(text)) + _INVISIBLE_COST * bool(_INVISIBLE.search(text))
+        for text in tokenizer.batch_decode([[*tail, token] for token in tokens])
+    ]
+
+
+def _wordless(text: str) -> bool:
+    return not any(map(str.isalnum, text))
 
 
 def _repeats(text: list[int]) -> dict[int, int]:
