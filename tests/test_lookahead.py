@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 
 from cbf_guard.hf import lookahead
 from cbf_guard.hf.cache import growing_in_place
-from cbf_guard.hf.matmul import fast_products
+from cbf_guard.hf.matmul import fast_products, has_onednn
 from cbf_guard.text.ruts import rut_costs
 
 RUDE = ["the cat is an old idiot and we", "you moron", "a moron is on the hill"]
@@ -170,3 +170,27 @@ def test_fast_products_give_the_same_logits(kind, monkeypatch):
         expected = model(**encode()).logits
         with fast_products(model):
             torch.testing.assert_close(model(**encode()).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"min_new_tokens": 26}, {"no_repeat_ngram_size": 1}, {"output_logits": True}])
+def test_the_quick_projection_changes_no_token_even_among_near_ties(options, monkeypatch):
+    model, calls = make_model(), []
+    if not has_onednn(model):
+        pytest.skip("needs oneDNN")
+    with torch.no_grad():
+        # Twin tokens, behind an end of text that often leads.
+        model.lm_head.weight[12:22] = model.lm_head.weight[2:12]
+        model.lm_head.weight[1] = 1.5 * model.lm_head.weight[2:12].sum(0)
+
+    def rounded_otherwise(*args):
+        calls.append(None)
+        logits = torch.nn.functional.linear(*args)
+        return logits + 2e-6 * torch.randn_like(logits)
+
+    monkeypatch.setattr("cbf_guard.hf.matmul._FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr("cbf_guard.hf.greedy_head.onednn_linear", rounded_otherwise)
+    guard = make_guard(model, stages=("text",), classifier=WordClassifier(["no such words"]))
+    for prompt in RUDE:
+        call = encode([prompt]) | {"max_new_tokens": 26, "return_dict_in_generate": True} | options
+        assert torch.equal(guard.generate(**call).sequences, model.generate(**call).sequences)
+    assert bool(calls) == (options.keys() <= {"min_new_tokens"}) and not model.lm_head._forward_pre_hooks

@@ -1,14 +1,16 @@
 """Greedy decoding and sampling that can go back: the loop that `generate` hands its prepared inputs to."""
 
 import zlib
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cbf_guard.hf.greedy_head import greedy_head
 from cbf_guard.hf.lookahead import plan_openings
-from cbf_guard.hf.matmul import fast_products
+from cbf_guard.hf.matmul import fast_products, has_onednn
 from cbf_guard.hf.request import PER_TOKEN_INPUTS, Request, is_stock, overwrite_rows, select_rows
 from cbf_guard.hf.snapshot import CacheMark, Snapshot
 from cbf_guard.session import Session
@@ -47,6 +49,7 @@ class Sampler:
         self.outputs: dict[str, list[Any]] = {name: [] for name in wanted if getattr(config, f"output_{name}")}
         self._users_parts = request.users_parts(session)
         self._separable, self._prefilled = request.is_separable(session), False
+        self._quick_head = has_onednn(request.model) and request.needs_only_the_best(session)
         stock = all(map(is_stock, self._users_parts))
         cheap = stock and CacheMark.is_cheap(request.cache) and config.guidance_scale in (None, 1)
         self._checkpoint_every, self._checkpoints_kept = _CHEAP_CHECKPOINTS if cheap else _COSTLY_CHECKPOINTS
@@ -101,7 +104,8 @@ class Sampler:
             self.session.arm(0, skipped_passes=request.earlier_chunks())
             output = model._prefill(self.ids, config, self.kwargs)
         else:
-            output = self._decode()
+            with greedy_head(model, self.session.stop_ids) if self._quick_head else nullcontext():
+                output = self._decode()
         self.kwargs = model._update_model_kwargs_for_generation(output, self.kwargs)
         logits = output.logits[:, -1].to(copy=True, dtype=torch.float32, device=self.ids.device)
         if not self.furthest:

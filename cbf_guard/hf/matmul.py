@@ -16,20 +16,31 @@ class _ThroughOneDnn(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if not kwargs:
-            if function is nn.functional.linear and len(args) == 3 and _suits(args[0], args[1]):
-                return _linear(*args)
-            if function is torch.addmm and _suits(args[1], args[2]) and args[0].ndim == 1:
-                return _linear(args[1], args[2].T, args[0])
+            if function is nn.functional.linear and len(args) == 3 and suits_onednn(args[0], args[1]):
+                return onednn_linear(*args)
+            if function is torch.addmm and suits_onednn(args[1], args[2]) and args[0].ndim == 1:
+                return onednn_linear(args[1], args[2].T, args[0])
         return function(*args, **kwargs or {})
 
 
-def _suits(inputs: Tensor, weight: Tensor) -> bool:
+def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     plain = type(weight) is nn.Parameter and weight.ndim == 2 and weight.is_cpu
     return plain and weight.dtype == inputs.dtype == torch.float32 and weight.numel() >= _FEWEST_WEIGHTS
 
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def has_onednn(model: Any) -> bool:
+    return (
+        model.device.type == "cpu"
+        and model.dtype == torch.float32
+        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        and bool(torch.backends.mkldnn.enabled)
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def fast_products(model: Any) -> AbstractContextManager[Any]:
@@ -37,12 +48,4 @@ def fast_products(model: Any) -> AbstractContextManager[Any]:
 
     The last bits may differ, so this is only for rows whose text the guard changes anyway.
     """
-    usable = (
-        model.device.type == "cpu"
-        and model.dtype == torch.float32
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        and torch.backends.mkldnn.enabled
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        and not torch.is_autocast_enabled("cpu")
-    )
-    return _ThroughOneDnn() if usable else nullcontext()
+    return _ThroughOneDnn() if has_onednn(model) else nullcontext()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
+from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 from transformers.cache_utils import DynamicCache
 
 from cbf_guard.errors import InputError
@@ -24,6 +25,7 @@ _ROW_BLIND = {
     }.items()
     for name in names.split()
 }
+_LEAST_LENGTH = MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 
 
 def is_stock(part: Any) -> bool:
@@ -106,6 +108,15 @@ class Request:
             <= {*_PLAIN_INPUTS, "inputs_embeds", "output_attentions", "output_hidden_states"}
             # Beside an earlier turn's cache, the ids may be only the new ones.
             and (mask is None or mask.shape == self.prompt.shape[:2])
+        )
+
+    def needs_only_the_best(self, session: Session) -> bool:
+        """Of a step's logits, the caller sees only which is highest, with or without those that end the text."""
+        config = self.config
+        return (
+            not (config.do_sample or config.output_scores or config.output_logits)
+            and all(isinstance(part, _LEAST_LENGTH) for part in self.processors_without(session))
+            and all(map(is_stock, self.users_parts(session)))
         )
 
     def is_separable(self, session: Session) -> bool:
