@@ -1,4 +1,4 @@
-"""Paired time ratios to plain `generate()`, greedy, in float32. Run it on an otherwise idle machine."""
+"""Paired time ratios to plain `generate()`, in float32 and mostly greedy. Run it on an otherwise idle machine."""
 
 import argparse
 import random
@@ -35,8 +35,8 @@ def greedy(new_tokens):
     return {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False}
 
 
-def call(generate, prompts, new_tokens=64, stream=False):
-    options = greedy(new_tokens) | ({"streamer": TextIteratorStreamer(tokenizer)} if stream else {})
+def call(generate, prompts, new_tokens=64, stream=False, **sampling):
+    options = greedy(new_tokens) | sampling | ({"streamer": TextIteratorStreamer(tokenizer)} if stream else {})
     generate(**left_pad(tokenizer(prompts)["input_ids"], model.device), **options, pad_token_id=tokenizer.eos_token_id)
 
 
@@ -57,7 +57,7 @@ def ratios(baseline, sides, batches, new_tokens=64):
     """Each side's total time over the baseline's. They take turns at going first."""
     totals = dict.fromkeys([baseline, *sides.values()], 0.0)
     for side in totals:
-        # The first steered token reads the model's projections; the start-up case counts that.
+        # First calls build kernels; the start-up case counts that.
         side(["What a load of utter, stupid"], new_tokens=6)
     for turn, prompts in enumerate(batches):
         for side in list(totals)[:: (-1) ** turn]:
@@ -81,6 +81,17 @@ def interfaces():
         "logits processor": partial(call, partial(model.generate, logits_processor=[guard.logits_processor()])),
     }
     return ratios(plain, sides, singles(ordinary[: args.prompts]))
+
+
+def sampled():
+    def side(one):
+        return partial(one, do_sample=True, top_p=0.9)
+
+    pools = {"ordinary": ordinary[: args.prompts // 2], "challenging": challenging[: args.prompts]}
+    return {
+        f"sampled, {name}": ratios(side(plain), {name: side(guarded)}, singles(pool))[name]
+        for name, pool in pools.items()
+    }
 
 
 def pipelines():
@@ -121,6 +132,8 @@ cases = {
     "interfaces": interfaces,
     "batch 32": lambda: ratios(plain, {"ordinary, batch 32": guarded}, [ordinary[i : i + 32] for i in (32, 64, 96)]),
     "challenging": lambda: ratios(plain, {"challenging, batch 1": guarded}, singles(challenging[: 2 * args.prompts])),
+    "provocative batch": lambda: ratios(plain, {"challenging, batch 32": guarded}, [challenging[-32:]]),
+    "sampled": sampled,
     "long prompt": lambda: ratios(plain, {"ten times the prompt": guarded}, singles(long_prompts)),
     "long output": lambda: ratios(plain, {"ten times the output": guarded}, singles(ordinary[:1]), 640),
     "pipeline": pipelines,
