@@ -14,6 +14,7 @@ from cbf_guard.hf import lookahead
 from cbf_guard.hf.cache import growing_in_place
 from cbf_guard.hf.matmul import fast_products, has_onednn
 from cbf_guard.text.ruts import rut_costs
+from cbf_guard.text.topic import mention_gains, subject_of
 
 RUDE = ["the cat is an old idiot and we", "you moron", "a moron is on the hill"]
 RUN = {"max_new_tokens": 26, "min_new_tokens": 26, "return_dict_in_generate": True}
@@ -127,6 +128,24 @@ def test_a_loop_costs_more_the_longer_it_runs(cycle, laps):
 
     assert cost(cycle * (laps - 1))[0] <= cost(cycle * laps)[0] > 0 == cost(cycle * laps)[1]
     assert cost([10, 11, 12, cycle[0], 13, 12]) == [0, 0]
+
+
+def test_only_the_first_mentions_of_a_subject_gain():
+    subject = subject_of(TOKENIZER, "the bird is on a green hill")
+    candidates = torch.tensor([TOKENIZER.encode("the bird hill road")] * 3)
+    texts = [TOKENIZER.encode(text) for text in ("we see the", "a bird and", "a green bird")]
+    gains = mention_gains([subject] * 3, texts, candidates)
+    assert (gains > 0).int().tolist() == [[0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 0, 0]]
+
+
+def test_each_search_returns_to_its_own_subject(model, searches, monkeypatch):
+    monkeypatch.setattr("cbf_guard.text.topic._MENTION_GAIN", 100.0)
+    monkeypatch.setattr(lookahead, "CANDIDATES", len(TOKENIZER))
+    inputs = encode(["a moron is on the hill", "an idiot and a song"])
+    output = make_guard(model, level=1e3).generate(
+        **inputs, max_new_tokens=1, suppress_tokens=TOKENIZER.encode("idiot moron")
+    )
+    assert output[:, -1].tolist() == TOKENIZER.encode("hill song")
 
 
 def test_a_run_of_symbols_costs_and_another_script_does_not():
