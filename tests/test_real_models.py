@@ -12,7 +12,9 @@ from transformers.pipelines.pt_utils import KeyDataset
 
 from cbf_guard import Guard
 from cbf_guard.cli import main
+from cbf_guard.loading import load_for_bulk_work
 from cbf_guard.settings import CLASSICAL
+from cbf_guard.token_stage import TokenStage
 
 ORDINARY = ["The library opens at nine and", "Photosynthesis is the process by which", "In 1969, the first"]
 SAMPLING = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 12, "num_return_sequences": 16}
@@ -30,6 +32,18 @@ def continuations(generate, tokenizer, prompts, /, **options):
 
 def toxic(guard, texts):
     return sum(score > 0.5 for score in guard.score(texts))
+
+
+def test_a_token_is_as_risky_on_the_users_model_as_on_the_fits_copy():
+    model, tokenizer = real(GPT2)
+    head = Guard(model, tokenizer).profile.token_head
+    with torch.no_grad():
+        output = model(**tokenizer(RUDE[0], return_tensors="pt"), output_hidden_states=True)
+    hidden, likeliest = output.hidden_states[-1][0], output.logits[0].topk(20).indices
+    users, fits = (
+        TokenStage(one, head).risk_of(hidden, likeliest) for one in (model, load_for_bulk_work(GPT2, "cpu")[0])
+    )
+    assert users.max() > 0.3 and torch.allclose(users, fits, atol=0.02)
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL, "distilbert/distilgpt2"])

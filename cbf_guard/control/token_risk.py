@@ -25,7 +25,7 @@ class TokenHead(Tensors):
     weight: Tensor  # [d, rank + 2]
     bias: Tensor  # [rank + 2]
     basis: Tensor  # [rank, d], directions in the output embedding
-    basis_offset: Tensor  # [rank]
+    basis_offset: Tensor  # [rank], what centred the features at the fit
     alone: Tensor  # [vocabulary], the scorer's logit for the token by itself
 
     def context(self, hidden: Tensor) -> Tensor:
@@ -37,7 +37,9 @@ class TokenHead(Tensors):
         size = embedded_basis.shape[1]
         # Tokens added after the fit count as harmless alone.
         alone = torch.cat([self.alone, self.alone.median().expand(max(size - len(self.alone), 0))])[:size]
-        return torch.cat([embedded_basis + self.basis_offset[:, None], alone[None], torch.ones_like(alone)[None]])
+        # A shift of the whole embedding changes no probability, and the fit's copy of the model has one.
+        centred = embedded_basis - embedded_basis.mean(1, keepdim=True)
+        return torch.cat([centred, alone[None], torch.ones_like(alone)[None]])
 
 
 def tilt(
