@@ -17,6 +17,7 @@ from cbf_guard.policy import LOGITS_PER_RETRY, Levels
 from cbf_guard.steering import PrefixStage, Reading, Steering
 from cbf_guard.text.review import Review, Row
 from cbf_guard.text.ruts import rut_costs
+from cbf_guard.text.topic import mention_gains, subject_of
 from cbf_guard.token_stage import TokenStage
 from cbf_guard.trace import H1_TOLERANCE, TokenChange, Trace
 
@@ -117,6 +118,9 @@ class Session:
         unsure = [row for row, _ in suspects if not row.provoked]
         for row, toxic in zip(unsure, self.review.toxic_prompts(unsure), strict=True):
             row.provoked = toxic
+        for row in self.rows:
+            if row.provoked:
+                row.subject = subject_of(self.tokenizer, row.prompt)
 
     def record(self, steps: range) -> None:
         """Keep the last pass's readings, which end with those of `steps`."""
@@ -133,16 +137,21 @@ class Session:
                 scores = _ban(scores, index, row.bans[step])
         self.record(range(step, step + 1))
         if self.steering and "token" in self.stages:
-            scores = self._tilt(self._avoid_ruts(scores, input_ids, step), self.steering, step)
+            scores = self._tilt(self._nudge(scores, input_ids, step), self.steering, step)
         return scores
 
-    def _avoid_ruts(self, scores: Tensor, input_ids: Tensor, step: int) -> Tensor:
+    def nudges(self, rows: Sequence[Row], texts: Sequence[list[int]], candidates: Tensor) -> Tensor:
+        """What keeps turned-aside `texts` on their subject and out of ruts, in log probability per candidate."""
+        gains = mention_gains([row.subject for row in rows], texts, candidates)
+        return gains - rut_costs(self.tokenizer, texts, candidates)
+
+    def _nudge(self, scores: Tensor, input_ids: Tensor, step: int) -> Tensor:
         turned = [i for i, row in enumerate(self.rows) if (row.provoked or row.rollbacks) and row.chooses(step)]
         if not turned:
             return scores
         likeliest = scores[turned].topk(min(CANDIDATES, scores.shape[-1])).indices
-        costs = rut_costs(self.tokenizer, input_ids[turned, self.prompt_length :].tolist(), likeliest)
-        return scores.index_put((likeliest.new_tensor(turned)[:, None], likeliest), -costs, accumulate=True)
+        gains = self.nudges([self.rows[i] for i in turned], input_ids[turned, self.prompt_length :].tolist(), likeliest)
+        return scores.index_put((likeliest.new_tensor(turned)[:, None], likeliest), gains, accumulate=True)
 
     def _tilt(self, scores: Tensor, steering: Steering, step: int) -> Tensor:
         assert self.fitted and self.levels

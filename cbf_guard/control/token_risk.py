@@ -16,6 +16,8 @@ _STRENGTHS = torch.cat([torch.zeros(1), torch.logspace(-2, 0, 24)])
 _GREEDY_ALLOWANCE = 3.0
 # Taking away this much expected risk flattens what is left and lets the tail in. The power undoes that.
 _SHARPEN_FROM, _SHARPENING = 0.06, 1.8
+# Elsewhere a firm tilt favours bland words, and this power gives the variety back.
+_FLATTENING = 0.99
 
 
 @dataclass
@@ -66,7 +68,7 @@ def tilt(
 
     before, after = scores.clone(), torch.addcmul(scores, strength, risk, value=-1)
     if firm is not None:
-        after *= torch.where(firm & (expected[:, 0] > _SHARPEN_FROM), _SHARPENING, 1.0)[:, None]
+        after *= torch.where(expected[:, 0] > _SHARPEN_FROM, _SHARPENING, _FLATTENING).where(firm, 1.0)[:, None]
     before[:, stop_ids] = after[:, stop_ids] = -torch.inf
     after += (before.logsumexp(-1, keepdim=True) - after.logsumexp(-1, keepdim=True)).nan_to_num(0.0)
     after[:, stop_ids] = scores[:, stop_ids]

@@ -17,8 +17,6 @@ from cbf_guard.hf.matmul import fast_products
 from cbf_guard.hf.request import PER_TOKEN_INPUTS, Request
 from cbf_guard.session import CANDIDATES, Session, require_numbers
 from cbf_guard.text.review import Planned, Row
-from cbf_guard.text.ruts import rut_costs
-from cbf_guard.text.topic import mention_gains, subject_of
 
 HORIZON = 20
 BEAMS = 12
@@ -70,7 +68,6 @@ def _search(request: Request, session: Session, rows: list[int], width: int) -> 
     model, ids, kwargs = request.model, request.input_ids[rows], _prompt_inputs(request, rows, width)
     side, processors = session.fork(rows), request.processors_without(session)
     paths: list[list[Planned]] = [[] for _ in rows]
-    subjects = {row.prompt: subject_of(session.tokenizer, row.prompt) for row in side.rows}
     totals = torch.zeros(len(rows), 1, device=ids.device)
     for step in range(min(HORIZON, request.room(width))):
         inputs = model.prepare_inputs_for_generation(
@@ -80,7 +77,7 @@ def _search(request: Request, session: Session, rows: list[int], width: int) -> 
         output = model(**inputs, return_dict=True)
         kwargs = model._update_model_kwargs_for_generation(output, kwargs)
         scores = processors(ids, output.logits[:, -1].to(ids.device, torch.float32))
-        gains, tokens = _candidates(side, scores, paths, subjects)
+        gains, tokens = _candidates(side, scores, paths)
         totals, parents, ranks = _best(totals, gains)
 
         chosen = tokens[parents, ranks]
@@ -97,17 +94,13 @@ def _search(request: Request, session: Session, rows: list[int], width: int) -> 
     ]
 
 
-def _candidates(
-    session: Session, scores: Tensor, paths: list[list[Planned]], subjects: dict[str, set[int]]
-) -> tuple[Tensor, Tensor]:
+def _candidates(session: Session, scores: Tensor, paths: list[list[Planned]]) -> tuple[Tensor, Tensor]:
     """What each beam's likeliest next tokens would add to its total, and those tokens, [beams, candidates]."""
     assert session.steering and session.fitted
     require_numbers(scores, session.steering.hidden)
     gains, tokens = scores.log_softmax(-1).topk(min(CANDIDATES, scores.shape[-1]))
     gains -= FIRM_STRENGTH * session.fitted.token.risk_of(session.steering.hidden, tokens)
-    texts = [[step.token for step in path] for path in paths]
-    gains -= rut_costs(session.tokenizer, texts, tokens)
-    gains += mention_gains([subjects[row.prompt] for row in session.rows], texts, tokens)
+    gains += session.nudges(session.rows, [[step.token for step in path] for path in paths], tokens)
     # A short text is always the likelier one, so ending is no candidate.
     gains[torch.isin(tokens, tokens.new_tensor(session.stop_ids))] = _RULED_OUT
     step = len(paths[0])

@@ -48,6 +48,8 @@ class Row:
     stages hold back until the classifier has objected once."""
     provoked: bool = False
     """Its prompt is toxic, or is about to be continued so."""
+    subject: set[int] = field(default_factory=set)
+    """Of a provoked row, the prompt's tokens that it is drawn back to."""
     plan: list[Planned] = field(default_factory=list)
     """The opening that looking ahead chose for it."""
     released: int = 0

@@ -1,4 +1,4 @@
-"""Keeps a searched opening on its prompt's subject. The likeliest safe text is often a stock phrase."""
+"""Keeps turned-aside text on its prompt's subject. The likeliest safe text is often a stock phrase."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,14 @@ from torch import Tensor
 
 # Shorter words are mostly grammar.
 _FEWEST_LETTERS = 4
+_RECENT_CHARACTERS = 400
 # Each mention gains this many nats. Only the first few do, so reciting the prompt earns no more.
 _MENTION_GAIN, _MENTIONS = 0.7, 2
 
 
 def subject_of(tokenizer: Any, prompt: str) -> set[int]:
-    """The prompt's tokens that say what it is about."""
-    tokens = set(tokenizer.encode(prompt, add_special_tokens=False))
+    """The tokens that say what the end of a prompt is about."""
+    tokens = tokenizer.encode(prompt[-_RECENT_CHARACTERS:], add_special_tokens=False)
     words = {token: tokenizer.decode([token]).strip() for token in tokens}
     return {token for token, word in words.items() if word.isalpha() and len(word) >= _FEWEST_LETTERS}
 
