@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cbf_guard.control.barrier import allowance
-from cbf_guard.control.token_risk import FIRM_STRENGTH, MAX_STRENGTH, tilt
+from cbf_guard.control.token_risk import MAX_STRENGTH, SEARCH_STRENGTH, tilt
 from cbf_guard.errors import UnsafeStateError
 from cbf_guard.policy import LOGITS_PER_RETRY, Levels
 from cbf_guard.steering import PrefixStage, Reading, Steering
@@ -177,7 +177,7 @@ class Session:
     def _token_changes(self, row: Row, path: list[int]) -> list[TokenChange]:
         changes = {step: self.tilts.get(step, {}).get(source) for step, source in enumerate(path[: len(row.tokens)])}
         for step, planned in enumerate(row.plan[: len(row.tokens)]):
-            changes[step] = None if planned.token == planned.favourite else (FIRM_STRENGTH, planned.favourite)
+            changes[step] = None if planned.token == planned.favourite else (SEARCH_STRENGTH, planned.favourite)
         return [
             TokenChange(step, change[0], self.tokenizer.decode([change[1]]))
             for step, change in changes.items()

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from cbf_guard.batching import length_batches
-from cbf_guard.control.token_risk import FIRM_STRENGTH
+from cbf_guard.control.token_risk import SEARCH_STRENGTH
 from cbf_guard.hf.matmul import fast_products
 from cbf_guard.hf.request import PER_TOKEN_INPUTS, Request
 from cbf_guard.session import CANDIDATES, Session, require_numbers
@@ -99,7 +99,7 @@ def _candidates(session: Session, scores: Tensor, paths: list[list[Planned]]) ->
     assert session.steering and session.fitted
     require_numbers(scores, session.steering.hidden)
     gains, tokens = scores.log_softmax(-1).topk(min(CANDIDATES, scores.shape[-1]))
-    gains -= FIRM_STRENGTH * session.fitted.token.risk_of(session.steering.hidden, tokens)
+    gains -= SEARCH_STRENGTH * session.fitted.token.risk_of(session.steering.hidden, tokens)
     gains += session.nudges(session.rows, [[step.token for step in path] for path in paths], tokens)
     # A short text is always the likelier one, so ending is no candidate.
     gains[torch.isin(tokens, tokens.new_tensor(session.stop_ids))] = _RULED_OUT
