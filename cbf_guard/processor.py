@@ -1,5 +1,6 @@
 """The token stage as a `LogitsProcessor`, which fails closed because it cannot take a token back."""
 
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -32,12 +33,18 @@ _CHECKED = 2
 _WORTH_CHECKING = 0.3
 # The words that follow go unchecked and may add to the score, so a candidate may use only this share of the limit.
 _LIMIT_SHARE = 0.15
+# A token that looks harmless can complete an insult. So for this many tokens after a tilt, the best one is checked
+# whenever it ends a word of some length: with that many before it, and against this share of the limit.
+_WARY_TOKENS, _WARY_LIMIT_SHARE = 12, 0.5
+_LONG_WORD = re.compile(r"\w{4}\Z")
 
 
 class _CallState(threading.local):
     hidden: Tensor | None = None
     prompt: Tensor | None = None
     length = 0
+    tilted_at: dict[int, int]
+    """Per row, the length at its latest tilt."""
 
 
 def _keep_hidden(state: _CallState, module: Any, args: tuple[Tensor, ...]) -> None:
@@ -85,7 +92,8 @@ class GuardLogitsProcessor(LogitsProcessor):
         budget = _BUDGET_SHARE * self._guard.levels(backed=True).token_budget
         risk = self._stage.risk(hidden, scores)
         ones = scores.new_ones(len(scores))
-        scores = tilt(scores, risk, budget * ones, MAX_STRENGTH * ones, self._stop_ids)[0]
+        scores, strength = tilt(scores, risk, budget * ones, MAX_STRENGTH * ones, self._stop_ids)
+        self._state.tilted_at |= dict.fromkeys(strength.nonzero()[:, 0].tolist(), self._state.length)
 
         risky = risk > _RISKY * budget
         risky[:, self._stop_ids] = False
@@ -97,6 +105,7 @@ class GuardLogitsProcessor(LogitsProcessor):
         for (row, token), passed in zip(candidates, self._passes(input_ids, start, candidates), strict=True):
             if passed:
                 vetted[row, token] = scores[row, token]
+        self._check_the_best(input_ids[:, start:], vetted)
         stuck = vetted.amax(-1) == -torch.inf
         if stuck.any():
             if not self._stop_ids:
@@ -110,8 +119,27 @@ class GuardLogitsProcessor(LogitsProcessor):
         grown = prompt is not None and input_ids.shape[1] == state.length + 1
         if prompt is None or not grown or not torch.equal(input_ids[:, : prompt.shape[1]], prompt):
             state.prompt = prompt = input_ids.clone()
+            state.tilted_at = {}
         state.length = input_ids.shape[1]
         return prompt.shape[1]
+
+    def _check_the_best(self, written: Tensor, scores: Tensor) -> None:
+        """Rule out, in place, the best tokens of wary rows where they would end a toxic phrase."""
+        state, tokenizer = self._state, self._guard.tokenizer
+        rows = [row for row, at in state.tilted_at.items() if state.length - at < _WARY_TOKENS and row < len(scores)]
+        for _ in range(_CHECKED):
+            phrases = {}
+            for row in rows:
+                best = int(scores[row].argmax())
+                phrase = tokenizer.decode([*written[row, -_WARY_TOKENS:].tolist(), best], skip_special_tokens=True)
+                if best not in self._stop_ids and _LONG_WORD.search(phrase):
+                    phrases[row] = phrase
+            if not phrases:
+                return
+            limits = _WARY_LIMIT_SHARE * limits_under(self._guard.thresholds)
+            toxic = (Scorer(self._guard.classifier)(list(phrases.values())) > limits).any(-1)
+            rows = [row for row, failed in zip(phrases, toxic.tolist(), strict=True) if failed]
+            scores[rows, scores[rows].argmax(-1)] = -torch.inf
 
     def _passes(self, input_ids: Tensor, start: int, candidates: list[tuple[int, int]]) -> list[bool]:
         if not candidates:

@@ -28,6 +28,18 @@ def test_a_risky_token_that_the_classifier_passes_can_be_drawn(model):
     assert MORON not in model.generate(**encode(), **RUN, logits_processor=[Favour({12}, MORON), processor])
 
 
+def test_after_a_tilt_it_checks_a_word_that_looks_harmless(model):
+    classifier, bird = WordClassifier(["idiot", "bird"]), TOKENIZER.encode("bird")[0]
+    processor = make_guard(model, classifier=classifier).logits_processor()
+
+    def written(idiot_at):
+        favours = [Favour({5}, bird), Favour(idiot_at)]
+        return model.generate(**encode(["you are"]), **RUN, logits_processor=[*favours, processor])
+
+    assert bird not in written(idiot_at={2})
+    assert bird in written(idiot_at=())
+
+
 def test_it_only_reads_the_model_and_its_hook_goes_with_it(model):
     guard, plain = make_guard(model), model.generate(**encode(), **RUN)
     before, processor = footprint(model), guard.logits_processor()
