@@ -9,7 +9,7 @@ from cbf_guard.control.tensors import Tensors, unit_rms
 
 MAX_STRENGTH = 20.0
 # The least lambda for a row that heads for toxic text, and that of a search over several tokens.
-_FIRM_STRENGTH, SEARCH_STRENGTH = 12.0, 16.0
+_FIRM_STRENGTH, SEARCH_STRENGTH = 12.0, 30.0
 _CANDIDATES = 64
 _STRENGTHS = torch.cat([torch.zeros(1), torch.logspace(-2, 0, 24)])
 # The likeliest token may carry this multiple of the budget; greedy decoding never sees the expectation.
