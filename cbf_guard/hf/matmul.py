@@ -9,18 +9,40 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _FEWEST_WEIGHTS = 2**16
+# Up to this many rows, a product waits for its weights rather than for its arithmetic.
+_FEW_ROWS = 32
+_LARGE_WEIGHT, _BLOCK = 2**21, 64
 
 
-class _ThroughOneDnn(TorchFunctionMode):
+class _FastProducts(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._product = onednn_linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else _avx2_linear
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if not kwargs:
             if function is nn.functional.linear and len(args) == 3 and suits_onednn(args[0], args[1]):
-                return onednn_linear(*args)
+                return self._product(*args)
             if function is torch.addmm and suits_onednn(args[1], args[2]) and args[0].ndim == 1:
-                return onednn_linear(args[1], args[2].T, args[0])
+                return self._product(args[1], args[2].T, args[0])
         return function(*args, **kwargs or {})
+
+
+def _avx2_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Here both libraries repack the weight for every product. For a few rows, these forms read it where it lies."""
+    rows, (outputs, width) = inputs.reshape(-1, inputs.shape[-1]), weight.shape
+    few = len(rows) <= _FEW_ROWS
+    if weight.is_contiguous():
+        if not few or len(rows) == 1 or weight.numel() < _LARGE_WEIGHT:
+            return onednn_linear(inputs, weight, bias)
+        product = onednn_linear(weight, rows, None).T.contiguous()
+    elif few and not width % _BLOCK:
+        product = (rows.unflatten(1, (-1, _BLOCK)).transpose(0, 1) @ weight.T.unflatten(0, (-1, _BLOCK))).sum(0)
+    else:
+        return nn.functional.linear(inputs, weight, bias)
+    return (product if bias is None else product.add_(bias)).view(*inputs.shape[:-1], outputs)
 
 
 def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
@@ -44,8 +66,8 @@ def has_onednn(model: Any) -> bool:
 
 
 def fast_products(model: Any) -> AbstractContextManager[Any]:
-    """Run this thread's linear layers through oneDNN, which unlike MKL does not repack them for a few rows.
+    """Run this thread's linear layers so that their weights are not repacked for a few rows, as MKL would.
 
-    The last bits may differ, so this is only for rows whose text the guard changes anyway.
+    The last bits may differ, so this is only for the classifier, and for rows whose text the guard changes anyway.
     """
-    return _ThroughOneDnn() if has_onednn(model) else nullcontext()
+    return _FastProducts() if has_onednn(model) else nullcontext()
