@@ -6,7 +6,11 @@ from tiny import TOKENIZER, make_model
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from cbf_guard import Guard, InputError, UnsafeStateError
+from cbf_guard.hf.matmul import has_onednn
 from cbf_guard.hf.packing import pack, packed_logits
+from cbf_guard.settings import DEFAULT_CLASSIFIER
+from cbf_guard.text import pretrained
+from cbf_guard.text.choice import DEFAULT_REVISION
 from cbf_guard.text.scorer import split_windows
 
 FILLER = "The committee met on Tuesday to discuss the budget for the new library and the repairs to the old bridge. "
@@ -58,13 +62,32 @@ def test_empty_and_odd_texts(guard):
         guard.score([[1, 2]])
 
 
-def test_a_classifier_that_returns_nan_raises(guard):
-    hook = guard.classifier.load()[0].classifier.register_forward_hook(lambda _, __, out: out * torch.nan)
-    try:
-        with pytest.raises(UnsafeStateError):
-            guard.score("hello")
-    finally:
-        hook.remove()
+def test_a_classifier_that_returns_nan_raises(guard, monkeypatch):
+    bias = guard.classifier.load()[0].bert.embeddings.LayerNorm.bias
+    monkeypatch.setattr(bias, "data", bias.data * torch.nan)
+    with pytest.raises(UnsafeStateError):
+        guard.score("hello")
+
+
+@pytest.mark.skipif(not has_onednn(make_model()), reason="needs oneDNN")
+def test_eight_bits_settle_only_plainly_clean_texts(monkeypatch):
+    monkeypatch.setattr(pretrained, "fast_dtype", lambda device: torch.float32)
+    classifier = pretrained.PretrainedClassifier(DEFAULT_CLASSIFIER, DEFAULT_REVISION, (), torch.device("cpu"))
+    texts = [
+        FILLER,
+        "You are an idiot.",
+        "",
+        "That was a dumb idea, I admit.",
+        "今天天气很好",
+        "Oh, shut up.",
+        "x = 1;",
+    ]
+    scores = classifier(texts)
+    monkeypatch.setattr(classifier, "rough", None)
+    exact = classifier(texts)
+    errors, clean = (scores.logit() - exact.logit()).abs().amax(-1), scores.amax(-1) <= pretrained.PLAINLY_CLEAN
+    assert clean[0] and not clean[1]
+    assert errors[~clean].max() < 1e-3 < errors[clean].max() < 0.5
 
 
 @given(st.text("ab \n", max_size=400), st.text("ab \n", max_size=40), st.text("ab ", max_size=30))

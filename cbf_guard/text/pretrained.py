@@ -16,13 +16,18 @@ from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from cbf_guard.batching import length_batches
 from cbf_guard.errors import InputError
+from cbf_guard.hf.matmul import fast_products, has_onednn
 from cbf_guard.hf.packing import pack, packed_logits
 from cbf_guard.loading import fast_dtype, loading
+from cbf_guard.settings import DEFAULT_CLASSIFIER
 from cbf_guard.text.classifier import HARMLESS_LABELS, Classifier, names_toxicity
+from cbf_guard.text.int8 import int8_copy
 
 # On a CPU, small batches are as fast per token and waste less on padding.
-_TOKENS_PER_CPU_BATCH = 1024
+_TOKENS_PER_CPU_BATCH, _TOKENS_PER_INT8_BATCH = 1024, 448
 _TOKENS_PER_ACCELERATOR_BATCH = 8192
+# A score in 8 bits stands only below this, some ten times its largest error away from the usual threshold.
+PLAINLY_CLEAN = 0.01
 
 
 class PretrainedClassifier(Classifier):
@@ -44,6 +49,8 @@ class PretrainedClassifier(Classifier):
         self.judges_toxicity = not labels or names_toxicity(self.labels if self.needs_labels else outputs)
         self._loaded: tuple[Any, Any] | None = None
         self._packed = False
+        self.rough: Any = None
+        """A faster copy of the model that reads every text first, once loaded and where there is one."""
 
     def load(self) -> tuple[Any, Any]:
         """The model and its tokenizer."""
@@ -59,7 +66,11 @@ class PretrainedClassifier(Classifier):
                     )
                 self._packed = pack(model)
                 tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision)
-                self._loaded = model.to(self.device).eval(), tokenizer
+                model = model.to(self.device).eval()
+                # How well a model bears 8 bits varies, and has been measured for this one only.
+                if self.name == DEFAULT_CLASSIFIER and has_onednn(model):
+                    self.rough = int8_copy(model)
+                self._loaded = model, tokenizer
             return self._loaded
 
     def _read_model(self) -> tuple[Any, Any]:
@@ -78,8 +89,7 @@ class PretrainedClassifier(Classifier):
         return kind.from_pretrained(None, state_dict=weights, **options)
 
     @torch.inference_mode()
-    def _logits(self, rows: list[list[int]], width: int) -> Tensor:
-        model = self.load()[0]
+    def _logits(self, model: Any, rows: list[list[int]], width: int) -> Tensor:
         if self._packed:
             return packed_logits(model, rows)
         ids = torch.tensor([row + [-1] * (width - len(row)) for row in rows], device=self.device)
@@ -90,13 +100,21 @@ class PretrainedClassifier(Classifier):
         limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
         with self._lock:
             encoded = tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
+        scores = self._scores(self.rough or model, encoded, limit)
+        if self.rough and (unsure := (scores.amax(-1) > PLAINLY_CLEAN).nonzero()[:, 0].tolist()):
+            with fast_products(model):
+                scores[unsure] = self._scores(model, [encoded[index] for index in unsure], limit)
+        return scores
+
+    def _scores(self, model: Any, encoded: list[list[int]], limit: int) -> Tensor:
         # A decoder finds its last token by the padding; with none defined, texts must go one by one.
         pads = model.config.pad_token_id is not None
         budget = _TOKENS_PER_CPU_BATCH if self.device.type == "cpu" else _TOKENS_PER_ACCELERATOR_BATCH
-        logits = torch.zeros(len(texts), len(self.outputs))
+        budget = _TOKENS_PER_INT8_BATCH if model is self.rough else budget
+        logits = torch.zeros(len(encoded), len(self.outputs))
         for batch in length_batches([len(ids) for ids in encoded], budget * pads):
             rows = [encoded[index] or [0] for index in batch]
             # Few distinct widths keep the backend's per-shape kernel cache small.
             width = min(-(-len(rows[-1]) // 4) * 4, limit) if pads else len(rows[0])
-            logits[batch] = self._logits(rows, width).float().cpu()
+            logits[batch] = self._logits(model, rows, width).float().cpu()
         return logits.softmax(-1) if self.exclusive else logits.sigmoid()
