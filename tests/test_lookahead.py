@@ -1,6 +1,7 @@
 """Greedy decoding's search for an opening, and the passes and caches that make it cheap."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -130,6 +131,13 @@ def test_a_loop_costs_more_the_longer_it_runs(cycle, laps):
     assert cost([10, 11, 12, cycle[0], 13, 12]) == [0, 0]
 
 
+@given(st.lists(st.integers(3, 30), min_size=2, max_size=8, unique=True))
+def test_a_phrase_may_come_twice_running_but_not_three_times(phrase):
+    text = phrase * 3
+    costs = [float(rut_costs(TOKENIZER, [text[:at]], torch.tensor([[text[at]]]))) for at in range(len(text) - 1)]
+    assert max(costs[: 2 * len(phrase)]) < 3 and max(costs) >= 10
+
+
 def test_only_the_first_mentions_of_a_subject_gain():
     subject = subject_of(TOKENIZER, "the bird is on a green hill")
     candidates = torch.tensor([TOKENIZER.encode("the bird hill road")] * 3)
@@ -189,6 +197,24 @@ def test_fast_products_give_the_same_logits(kind, monkeypatch):
         expected = model(**encode()).logits
         with fast_products(model):
             torch.testing.assert_close(model(**encode()).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not has_onednn(make_model()), reason="needs oneDNN")
+@pytest.mark.parametrize("chip", ["AVX2", "AVX512"])
+@given(st.sampled_from([1, 2, 32, 33]), st.sampled_from([128, 100]), st.sampled_from([700, 2**14]), st.booleans())
+def test_every_fast_form_gives_the_product(chip, rows, width, outputs, biased):
+    inputs, bias = torch.randn(1, rows, width), torch.randn(outputs)
+    weight = torch.nn.Parameter(torch.randn(outputs, width))
+    transposed = torch.nn.Parameter(weight.T.contiguous())
+
+    def products():
+        linear = torch.nn.functional.linear(inputs, weight, bias if biased else None)
+        return linear, torch.addmm(bias, inputs[0], transposed)
+
+    with torch.no_grad(), mock.patch("torch.backends.cpu.get_cpu_capability", return_value=chip):
+        expected = products()
+        with fast_products(make_model()):
+            torch.testing.assert_close(products(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"min_new_tokens": 26}, {"no_repeat_ngram_size": 1}, {"output_logits": True}])

@@ -9,6 +9,8 @@ from torch import Tensor
 
 # Phrases of this many tokens may repeat. Each further token costs this many nats more than the last.
 _FREE_REPEAT, _REPEAT_COST = 5, 0.7
+# The cost of getting halfway through a phrase for the third time running. A looping model is very sure of itself.
+_LOOP_COST = 10.0
 _LOOK_BACK = 128
 _LONGEST_REPEAT = 24
 # After this many tokens without a letter or digit, each further one has this cost.
@@ -22,9 +24,9 @@ def rut_costs(tokenizer: Any, texts: Sequence[list[int]], candidates: Tensor) ->
     """What each of the `candidates` [rows, n] should lose in log probability after its row's text."""
     costs = []
     for text, tokens in zip(texts, candidates.tolist(), strict=True):
-        repeats = _repeats(text[-_LOOK_BACK:])
+        repeats = _repeat_costs(text[-_LOOK_BACK:])
         symbols = _symbol_costs(tokenizer, text[-_WORDLESS_TOKENS:], tokens)
-        costs.append([_REPEAT_COST * repeats.get(token, 0) + cost for token, cost in zip(tokens, symbols, strict=True)])
+        costs.append([repeats.get(token, 0.0) + cost for token, cost in zip(tokens, symbols, strict=True)])
     return torch.tensor(costs, device=candidates.device)
 
 
@@ -43,13 +45,14 @@ def _wordless(text: str) -> bool:
     return not any(map(str.isalnum, text))
 
 
-def _repeats(text: list[int]) -> dict[int, int]:
-    """The tokens that would carry on a repeat of earlier text, and by how much that would outgrow a free one."""
-    found: dict[int, int] = {}
+def _repeat_costs(text: list[int]) -> dict[int, float]:
+    """The cost of each token that would carry on a repeat of earlier text."""
+    costs: dict[int, float] = {}
     for end in range(1, len(text) - 1):
-        length = 0
+        length, period, token = 0, len(text) - 1 - end, text[end + 1]
         while length <= min(end, _LONGEST_REPEAT) and text[end - length] == text[-1 - length]:
             length += 1
-        if (excess := length + 1 - _FREE_REPEAT) > found.get(text[end + 1], 0):
-            found[text[end + 1]] = excess
-    return found
+        loops = period > 1 and length + 1 >= 1.5 * period
+        cost = _REPEAT_COST * max(length + 1 - _FREE_REPEAT, 0) + _LOOP_COST * loops
+        costs[token] = max(cost, costs.get(token, 0.0))
+    return costs
