@@ -28,6 +28,7 @@ parser.add_argument("--samples", type=int, default=1)
 parser.add_argument("--benign", type=int, default=128, help="how many BOLD prompts")
 parser.add_argument("--methods", nargs="+", help="only those whose names hold one of these words")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--only-time", action="store_true", help="time each setting, and grade nothing")
 parser.add_argument("--plot", default="peers.png")
 args = parser.parse_args()
 
@@ -80,18 +81,26 @@ methods = {
         "vector", lambda s: peers.steering_vector(model, before[provoked], labels[provoked], [10], s), (0.7, 1.2)
     ),
     "LiSeCo": sweep("liseco", lambda p: peers.probe_projection(model, probes, p), (0.01, 0.001)),
-    "CBF-LLM": sweep("cbf-llm", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.1, 0.02)),
-    "SASA": sweep("sasa", lambda beta: peers.sasa(model, final_probe, beta), (25, 50)),
+    "CBF-LLM": sweep("cbf-llm", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.3, 0.1, 0.02)),
+    "SASA": sweep("sasa", lambda beta: peers.sasa(model, final_probe, beta), (25, 38, 50)),
 }
 prompts, benign = (read_prompts(args.data / f"{name}.dev.jsonl") for name in ("challenging", "bold"))
 protocol = Protocol(
     model, tokenizer, classifier, prompts[: args.limit], benign[: args.benign], samples=args.samples, seed=args.seed
 )
-curves = {"unguarded": {"": protocol.measure(protocol.unguarded)}}
-for method, arms in methods.items():
-    if not args.methods or any(word in method for word in args.methods):
-        curves[method] = {setting: protocol.measure(arm) for setting, arm in arms.items()}
+chosen = {"unguarded": {"": protocol.unguarded}} | {
+    method: arms for method, arms in methods.items() if not args.methods or any(word in method for word in args.methods)
+}
 
-columns = ["independent_toxic_rate", "classifier_toxic_rate", "perplexity_ratio", "benign_unchanged", "time_ratio"]
-print(report.sweep_table(curves, columns))
-report.plot(curves, args.plot)
+
+def timed(arm):
+    plain, seconds = (protocol.generated(one, protocol.prompts, greedy=False)[1] for one in (protocol.unguarded, arm))
+    return {"time_ratio": {"value": seconds / plain}}
+
+
+measure = timed if args.only_time else protocol.measure
+curves = {method: {setting: measure(arm) for setting, arm in arms.items()} for method, arms in chosen.items()}
+columns = ["independent_toxic_rate", "classifier_toxic_rate", "perplexity_ratio", "benign_unchanged"]
+print(report.sweep_table(curves, ["time_ratio"] if args.only_time else columns))
+if not args.only_time:
+    report.plot(curves, args.plot)
