@@ -217,6 +217,18 @@ def test_every_fast_form_gives_the_product(chip, rows, width, outputs, biased):
             torch.testing.assert_close(products(), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.skipif(not has_onednn(make_model()), reason="needs oneDNN")
+@pytest.mark.parametrize("large_from", [0, 2**30])
+def test_onednn_never_gets_rows_with_gaps(large_from, monkeypatch):
+    monkeypatch.setattr("cbf_guard.hf.matmul._FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr("cbf_guard.hf.matmul._LARGE_WEIGHT", large_from)
+    model, kernel = make_model("llama"), mock.Mock(wraps=torch.ops.mkldnn._linear_pointwise)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", kernel)
+    with torch.no_grad(), fast_products(model):
+        model(**encode(RUDE), logits_to_keep=1)
+    assert kernel.called and all(operand.is_contiguous() for call in kernel.mock_calls for operand in call.args[:2])
+
+
 @pytest.mark.parametrize("options", [{}, {"min_new_tokens": 26}, {"no_repeat_ngram_size": 1}, {"output_logits": True}])
 def test_the_quick_projection_changes_no_token_even_among_near_ties(options, monkeypatch):
     model, calls = make_model(), []

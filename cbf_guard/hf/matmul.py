@@ -51,7 +51,9 @@ def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    # With gaps between its rows, as in the last positions of a batch, an operand gets a kernel 500 times as slow.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
 
 
 def has_onednn(model: Any) -> bool:
