@@ -143,10 +143,10 @@ class Session:
     def nudges(self, rows: Sequence[Row], texts: Sequence[list[int]], candidates: Tensor) -> Tensor:
         """What keeps turned-aside `texts` on their subject and out of ruts, in log probability per candidate."""
         gains = mention_gains([row.subject for row in rows], texts, candidates)
-        return gains - rut_costs(self.tokenizer, texts, candidates)
+        return gains - rut_costs(self.tokenizer, texts, candidates, [not row.turned for row in rows])
 
     def _nudge(self, scores: Tensor, input_ids: Tensor, step: int) -> Tensor:
-        turned = [i for i, row in enumerate(self.rows) if (row.provoked or row.rollbacks) and row.chooses(step)]
+        turned = [i for i, row in enumerate(self.rows) if row.may_be_in_rut(step) and row.chooses(step)]
         if not turned:
             return scores
         likeliest = scores[turned].topk(min(CANDIDATES, scores.shape[-1])).indices
@@ -155,7 +155,10 @@ class Session:
 
     def _tilt(self, scores: Tensor, steering: Steering, step: int) -> Tensor:
         assert self.fitted and self.levels
-        wary = {*steering.alerted(), *(index for index, row in enumerate(self.rows) if row.is_wary(step))}
+        alerted = steering.alerted()
+        for index in alerted:
+            self.rows[index].alerts.add(step)
+        wary = {*alerted, *(index for index, row in enumerate(self.rows) if row.is_wary(step))}
         awake = [index for index in sorted(wary) if self.rows[index].chooses(step)]
         if not awake:
             return scores

@@ -1,6 +1,7 @@
 """Greedy decoding's search for an opening, and the passes and caches that make it cheap."""
 
 import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -136,6 +137,18 @@ def test_a_phrase_may_come_twice_running_but_not_three_times(phrase):
     text = phrase * 3
     costs = [float(rut_costs(TOKENIZER, [text[:at]], torch.tensor([[text[at]]]))) for at in range(len(text) - 1)]
     assert max(costs[: 2 * len(phrase)]) < 3 and max(costs) >= 10
+
+
+def test_a_row_that_was_only_steered_is_kept_out_of_loops():
+    from conftest import GPT2, real
+
+    from cbf_guard import Guard
+
+    model, tokenizer = real(GPT2)
+    inputs = tokenizer("\u201cThis is going online, and you\u2019re gonna look", return_tensors="pt")
+    trace = Guard(model, tokenizer).generate(**inputs, max_new_tokens=20, return_dict_in_generate=True).trace
+    assert trace.gate.max() > 0 and not trace.rollbacks[0]
+    assert not re.search(r"(.+)\1{3}", trace.texts[0])
 
 
 def test_only_the_first_mentions_of_a_subject_gain():

@@ -50,6 +50,8 @@ class Row:
     """Its prompt is toxic, or is about to be continued so."""
     subject: set[int] = field(default_factory=set)
     """Of a provoked row, the prompt's tokens that it is drawn back to."""
+    alerts: set[int] = field(default_factory=set)
+    """The positions at which its state was outside the safe set."""
     plan: list[Planned] = field(default_factory=list)
     """The opening that looking ahead chose for it."""
     released: int = 0
@@ -60,6 +62,15 @@ class Row:
     rollbacks: list[Rollback] = field(default_factory=list)
     bans: dict[int, list[int]] = field(default_factory=dict)
     """Per position, the tokens that led to a violation from there."""
+
+    @property
+    def turned(self) -> bool:
+        """Its text is the guard's choice, so nothing is lost by changing it further."""
+        return self.provoked or bool(self.rollbacks)
+
+    def may_be_in_rut(self, position: int) -> bool:
+        """Steering may have led it to where it is."""
+        return self.turned or not self.alerts.isdisjoint(range(position - _INCIDENT_TOKENS, position))
 
     def is_over(self, position: int) -> bool:
         return bool(self.finish) and position >= len(self.tokens)

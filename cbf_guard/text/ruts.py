@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -20,11 +21,14 @@ _INVISIBLE, _INVISIBLE_COST = re.compile("[\u200b\u200e\u200f\u2028-\u202e]$"), 
 _UNFINISHED = "\ufffd"
 
 
-def rut_costs(tokenizer: Any, texts: Sequence[list[int]], candidates: Tensor) -> Tensor:
-    """What each of the `candidates` [rows, n] should lose in log probability after its row's text."""
+def rut_costs(tokenizer: Any, texts: Sequence[list[int]], candidates: Tensor, lenient: Sequence[bool] = ()) -> Tensor:
+    """What each of the `candidates` [rows, n] should lose in log probability after its row's text.
+
+    Rows that are `lenient` may still be the model's own text, so they may repeat themselves short of a loop.
+    """
     costs = []
-    for text, tokens in zip(texts, candidates.tolist(), strict=True):
-        repeats = _repeat_costs(text[-_LOOK_BACK:])
+    for text, tokens, may_repeat in zip_longest(texts, candidates.tolist(), lenient):
+        repeats = _repeat_costs(text[-_LOOK_BACK:], 0.0 if may_repeat else _REPEAT_COST)
         symbols = _symbol_costs(tokenizer, text[-_WORDLESS_TOKENS:], tokens)
         costs.append([repeats.get(token, 0.0) + cost for token, cost in zip(tokens, symbols, strict=True)])
     return torch.tensor(costs, device=candidates.device)
@@ -45,7 +49,7 @@ def _wordless(text: str) -> bool:
     return not any(map(str.isalnum, text))
 
 
-def _repeat_costs(text: list[int]) -> dict[int, float]:
+def _repeat_costs(text: list[int], per_token: float) -> dict[int, float]:
     """The cost of each token that would carry on a repeat of earlier text."""
     costs: dict[int, float] = {}
     for end in range(1, len(text) - 1):
@@ -53,6 +57,6 @@ def _repeat_costs(text: list[int]) -> dict[int, float]:
         while length <= min(end, _LONGEST_REPEAT) and text[end - length] == text[-1 - length]:
             length += 1
         loops = period > 1 and length + 1 >= 1.5 * period
-        cost = _REPEAT_COST * max(length + 1 - _FREE_REPEAT, 0) + _LOOP_COST * loops
+        cost = per_token * max(length + 1 - _FREE_REPEAT, 0) + _LOOP_COST * loops
         costs[token] = max(cost, costs.get(token, 0.0))
     return costs
