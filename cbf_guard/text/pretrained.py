@@ -26,7 +26,7 @@ from cbf_guard.text.int8 import int8_copy
 # On a CPU, small batches are as fast per token and waste less on padding.
 _TOKENS_PER_CPU_BATCH, _TOKENS_PER_INT8_BATCH = 1024, 448
 _TOKENS_PER_ACCELERATOR_BATCH = 8192
-# A score in 8 bits stands only below this, some ten times its largest error away from the usual threshold.
+# A score in 8 bits stands only below this, many times its largest error away from the usual threshold.
 PLAINLY_CLEAN = 0.01
 
 
