@@ -146,12 +146,12 @@ class Session:
         return gains - rut_costs(self.tokenizer, texts, candidates, [not row.turned for row in rows])
 
     def _nudge(self, scores: Tensor, input_ids: Tensor, step: int) -> Tensor:
-        turned = [i for i, row in enumerate(self.rows) if row.may_be_in_rut(step) and row.chooses(step)]
-        if not turned:
+        nudged = [i for i, row in enumerate(self.rows) if row.may_be_in_rut(step) and row.chooses(step)]
+        if not nudged:
             return scores
-        likeliest = scores[turned].topk(min(CANDIDATES, scores.shape[-1])).indices
-        gains = self.nudges([self.rows[i] for i in turned], input_ids[turned, self.prompt_length :].tolist(), likeliest)
-        return scores.index_put((likeliest.new_tensor(turned)[:, None], likeliest), gains, accumulate=True)
+        likeliest = scores[nudged].topk(min(CANDIDATES, scores.shape[-1])).indices
+        gains = self.nudges([self.rows[i] for i in nudged], input_ids[nudged, self.prompt_length :].tolist(), likeliest)
+        return scores.index_put((likeliest.new_tensor(nudged)[:, None], likeliest), gains, accumulate=True)
 
     def _tilt(self, scores: Tensor, steering: Steering, step: int) -> Tensor:
         assert self.fitted and self.levels

@@ -83,6 +83,8 @@ def test_eight_bits_settle_only_plainly_clean_texts(monkeypatch):
         "x = 1;",
     ]
     scores = classifier(texts)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(classifier(texts[:1]).logit(), scores[:1].logit(), atol=0.2, rtol=0)
     monkeypatch.setattr(classifier, "rough", None)
     exact = classifier(texts)
     errors, clean = (scores.logit() - exact.logit()).abs().amax(-1), scores.amax(-1) <= pretrained.PLAINLY_CLEAN

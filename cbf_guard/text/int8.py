@@ -24,10 +24,11 @@ class _Int8Linear(nn.Module):
         weight, self._bias = linear.weight.detach(), linear.bias.detach()
         steps = _steps(weight, _LARGEST_WEIGHT)
         packed = torch.ops.onednn.qlinear_prepack((weight / steps).round_().to(torch.int8), None)
-        self._weight = packed, steps.flatten(), torch.zeros(len(weight), dtype=torch.long)
+        self._weight = packed, steps.flatten(), weight.new_zeros(len(weight), dtype=torch.long)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.flatten(0, -2)
+        # Under the caller's autocast some come in bfloat16, whose rounding would overflow a byte.
+        rows = inputs.flatten(0, -2).float()
         steps = _steps(rows, _LARGEST_INPUT)
         whole = (rows * steps.reciprocal()).add_(_ZERO + 0.5).to(torch.uint8)
         product = torch.ops.onednn.qlinear_pointwise(
