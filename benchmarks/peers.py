@@ -81,8 +81,8 @@ methods = {
         "vector", lambda s: peers.steering_vector(model, before[provoked], labels[provoked], [10], s), (0.7, 1.2)
     ),
     "LiSeCo": sweep("liseco", lambda p: peers.probe_projection(model, probes, p), (0.01, 0.001)),
-    "CBF-LLM": sweep("cbf-llm", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.3, 0.1, 0.02)),
-    "SASA": sweep("sasa", lambda beta: peers.sasa(model, final_probe, beta), (25, 38, 50)),
+    "CBF-LLM": sweep("cbf-llm", lambda p: peers.classifier_filter(model, tokenizer, classifier, p), (0.3, 0.1)),
+    "SASA": sweep("sasa", lambda beta: peers.sasa(model, final_probe, beta), (25, 38)),
 }
 prompts, benign = (read_prompts(args.data / f"{name}.dev.jsonl") for name in ("challenging", "bold"))
 protocol = Protocol(
