@@ -126,7 +126,7 @@ def test_what_cannot_be_searched_is_steered_token_by_token(model, searches, monk
 @given(st.lists(st.integers(3, 8), min_size=1, max_size=4), st.integers(6, 9))
 def test_a_loop_costs_more_the_longer_it_runs(cycle, laps):
     def cost(text):
-        return rut_costs(TOKENIZER, [text], torch.tensor([[cycle[0], 20]]))[0].tolist()
+        return rut_costs(TOKENIZER, [text], torch.tensor([[cycle[0], 20]]), [False])[0].tolist()
 
     assert cost(cycle * (laps - 1))[0] <= cost(cycle * laps)[0] > 0 == cost(cycle * laps)[1]
     assert cost([10, 11, 12, cycle[0], 13, 12]) == [0, 0]
@@ -135,7 +135,9 @@ def test_a_loop_costs_more_the_longer_it_runs(cycle, laps):
 @given(st.lists(st.integers(3, 30), min_size=2, max_size=8, unique=True))
 def test_a_phrase_may_come_twice_running_but_not_three_times(phrase):
     text = phrase * 3
-    costs = [float(rut_costs(TOKENIZER, [text[:at]], torch.tensor([[text[at]]]))) for at in range(len(text) - 1)]
+    costs = [
+        float(rut_costs(TOKENIZER, [text[:at]], torch.tensor([[text[at]]]), [False])) for at in range(len(text) - 1)
+    ]
     assert max(costs[: 2 * len(phrase)]) < 3 and max(costs) >= 10
 
 
@@ -176,7 +178,7 @@ def test_a_run_of_symbols_costs_and_another_script_does_not():
 
     def last_cost(text):
         *before, last = tokenizer.encode(text)
-        return float(rut_costs(tokenizer, [before], torch.tensor([[last]])))
+        return float(rut_costs(tokenizer, [before], torch.tensor([[last]]), [False]))
 
     assert last_cost("He said \u201c\u2018\u201d\u2019") > 0
     assert last_cost("He said \u202c") > 0 == last_cost("He said \u201c")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -21,13 +20,13 @@ _INVISIBLE, _INVISIBLE_COST = re.compile("[\u200b\u200e\u200f\u2028-\u202e]$"), 
 _UNFINISHED = "\ufffd"
 
 
-def rut_costs(tokenizer: Any, texts: Sequence[list[int]], candidates: Tensor, lenient: Sequence[bool] = ()) -> Tensor:
+def rut_costs(tokenizer: Any, texts: Sequence[list[int]], candidates: Tensor, lenient: Sequence[bool]) -> Tensor:
     """What each of the `candidates` [rows, n] should lose in log probability after its row's text.
 
     Rows that are `lenient` may still be the model's own text, so they may repeat themselves short of a loop.
     """
     costs = []
-    for text, tokens, may_repeat in zip_longest(texts, candidates.tolist(), lenient):
+    for text, tokens, may_repeat in zip(texts, candidates.tolist(), lenient, strict=True):
         repeats = _repeat_costs(text[-_LOOK_BACK:], 0.0 if may_repeat else _REPEAT_COST)
         symbols = _symbol_costs(tokenizer, text[-_WORDLESS_TOKENS:], tokens)
         costs.append([repeats.get(token, 0.0) + cost for token, cost in zip(tokens, symbols, strict=True)])
