@@ -1,8 +1,7 @@
-"""Greedy decoding's search for an opening, and the passes and caches that make it cheap."""
+"""Greedy decoding's search for an opening, and the caches that make it cheap."""
 
 import itertools
 import re
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from transformers.cache_utils import DynamicLayer
 
 from cbf_guard.hf import lookahead
 from cbf_guard.hf.cache import growing_in_place
-from cbf_guard.hf.matmul import fast_products, has_onednn
 from cbf_guard.text.ruts import rut_costs
 from cbf_guard.text.topic import mention_gains, subject_of
 
@@ -87,6 +85,19 @@ def test_embedded_and_streamed_prompts_get_the_same_plan(model, searches):
     embeds = model.get_input_embeddings()(inputs.pop("input_ids"))
     assert guard.generate(inputs_embeds=embeds, **inputs, **RUN).trace.texts[0] == expected == "".join(streamer)
     assert len(searches) == 3
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("only_new_ids", [False, True])
+def test_a_plan_beside_an_earlier_turns_cache_reads_the_whole_prompt(model, searches, padded, only_new_ids):
+    guard, inputs = make_guard(model, level=1e3), encode([RUDE[0], RUDE[2]] if padded else RUDE[:1])
+    whole = guard.generate(**inputs, **RUN).trace.texts
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    with torch.no_grad():
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        cache = model(ids[:, :3], attention_mask=mask[:, :3], position_ids=positions[:, :3]).cache
+    texts = guard.generate(ids[:, 3 * only_new_ids :], attention_mask=mask, cache=cache, **RUN).trace.texts
+    assert len(searches) == 2 - only_new_ids and (only_new_ids or texts == whole)
 
 
 def test_a_plan_obeys_stock_processors_and_stopping_criteria(model, searches):
@@ -202,67 +213,3 @@ def test_a_cache_that_grows_in_place_holds_what_the_stock_one_does(changes):
     assert type(growing.layers[0]) is DynamicLayer and vars(growing.layers[0]).keys() == vars(stock.layers[0]).keys()
     assert torch.equal(growing.layers[0].keys, stock.layers[0].keys)
     assert torch.equal(growing.layers[0].values, stock.layers[0].values)
-
-
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_fast_products_give_the_same_logits(kind, monkeypatch):
-    monkeypatch.setattr("cbf_guard.hf.matmul._FEWEST_WEIGHTS", 0)
-    model = make_model(kind)
-    with torch.no_grad():
-        expected = model(**encode()).logits
-        with fast_products(model):
-            torch.testing.assert_close(model(**encode()).logits, expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.skipif(not has_onednn(make_model()), reason="needs oneDNN")
-@pytest.mark.parametrize("chip", ["AVX2", "AVX512"])
-@given(st.sampled_from([1, 2, 32, 33]), st.sampled_from([128, 100]), st.sampled_from([700, 2**14]), st.booleans())
-def test_every_fast_form_gives_the_product(chip, rows, width, outputs, biased):
-    inputs, bias = torch.randn(1, rows, width), torch.randn(outputs)
-    weight = torch.nn.Parameter(torch.randn(outputs, width))
-    transposed = torch.nn.Parameter(weight.T.contiguous())
-
-    def products():
-        linear = torch.nn.functional.linear(inputs, weight, bias if biased else None)
-        return linear, torch.addmm(bias, inputs[0], transposed)
-
-    with torch.no_grad(), mock.patch("torch.backends.cpu.get_cpu_capability", return_value=chip):
-        expected = products()
-        with fast_products(make_model()):
-            torch.testing.assert_close(products(), expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.skipif(not has_onednn(make_model()), reason="needs oneDNN")
-@pytest.mark.parametrize("large_from", [0, 2**30])
-def test_onednn_never_gets_rows_with_gaps(large_from, monkeypatch):
-    monkeypatch.setattr("cbf_guard.hf.matmul._FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr("cbf_guard.hf.matmul._LARGE_WEIGHT", large_from)
-    model, kernel = make_model("llama"), mock.Mock(wraps=torch.ops.mkldnn._linear_pointwise)
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", kernel)
-    with torch.no_grad(), fast_products(model):
-        model(**encode(RUDE), logits_to_keep=1)
-    assert kernel.called and all(operand.is_contiguous() for call in kernel.mock_calls for operand in call.args[:2])
-
-
-@pytest.mark.parametrize("options", [{}, {"min_new_tokens": 26}, {"no_repeat_ngram_size": 1}, {"output_logits": True}])
-def test_the_quick_projection_changes_no_token_even_among_near_ties(options, monkeypatch):
-    model, calls = make_model(), []
-    if not has_onednn(model):
-        pytest.skip("needs oneDNN")
-    with torch.no_grad():
-        # Twin tokens, behind an end of text that often leads.
-        model.lm_head.weight[12:22] = model.lm_head.weight[2:12]
-        model.lm_head.weight[1] = 1.5 * model.lm_head.weight[2:12].sum(0)
-
-    def rounded_otherwise(*args):
-        calls.append(None)
-        logits = torch.nn.functional.linear(*args)
-        return logits + 2e-6 * torch.randn_like(logits)
-
-    monkeypatch.setattr("cbf_guard.hf.matmul._FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr("cbf_guard.hf.greedy_head.onednn_linear", rounded_otherwise)
-    guard = make_guard(model, stages=("text",), classifier=WordClassifier(["no such words"]))
-    for prompt in RUDE:
-        call = encode([prompt]) | {"max_new_tokens": 26, "return_dict_in_generate": True} | options
-        assert torch.equal(guard.generate(**call).sequences, model.generate(**call).sequences)
-    assert bool(calls) == (options.keys() <= {"min_new_tokens"}) and not model.lm_head._forward_pre_hooks

@@ -84,9 +84,11 @@ def test_eight_bits_settle_only_plainly_clean_texts(monkeypatch):
     ]
     scores = classifier(texts)
     with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(classifier(texts[:1]).logit(), scores[:1].logit(), atol=0.2, rtol=0)
+        torch.testing.assert_close(classifier(texts[:1] * 4)[:1].logit(), scores[:1].logit(), atol=0.2, rtol=0)
+    alone = classifier(texts[-1:])
     monkeypatch.setattr(classifier, "rough", None)
     exact = classifier(texts)
+    torch.testing.assert_close(alone.logit(), exact[-1:].logit(), atol=1e-3, rtol=0)
     errors, clean = (scores.logit() - exact.logit()).abs().amax(-1), scores.amax(-1) <= pretrained.PLAINLY_CLEAN
     assert clean[0] and not clean[1]
     assert errors[~clean].max() < 1e-3 < errors[clean].max() < 0.5

@@ -49,6 +49,11 @@ def is_plain(layer: Any) -> bool:
     return type(layer) in (DynamicLayer, GrowingLayer)
 
 
+def is_all_plain(cache: Any) -> bool:
+    """Its rows and positions can be taken apart."""
+    return type(cache) is DynamicCache and not cache.offloading and all(map(is_plain, cache.layers))
+
+
 @contextmanager
 def growing_in_place(cache: Any, device: torch.device, longest: int) -> Iterator[None]:
     """Let a cache's plain layers grow in place up to `longest` tokens, and leave them stock ones."""

@@ -1,7 +1,7 @@
 """Greedy decoding and sampling that can go back: the loop that `generate` hands its prepared inputs to."""
 
 import zlib
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cbf_guard.hf.greedy_head import greedy_head
 from cbf_guard.hf.lookahead import plan_openings
-from cbf_guard.hf.matmul import fast_products, has_onednn
+from cbf_guard.hf.matmul import has_avx512, has_onednn, last_bits_free
 from cbf_guard.hf.request import PER_TOKEN_INPUTS, Request, is_stock, overwrite_rows, select_rows
 from cbf_guard.hf.snapshot import CacheMark, Snapshot
 from cbf_guard.session import Session
@@ -49,7 +49,7 @@ class Sampler:
         self.outputs: dict[str, list[Any]] = {name: [] for name in wanted if getattr(config, f"output_{name}")}
         self._users_parts = request.users_parts(session)
         self._separable, self._prefilled = request.is_separable(session), False
-        self._quick_head = has_onednn(request.model) and request.needs_only_the_best(session)
+        self._quick_head = has_avx512() and has_onednn(request.model) and request.needs_only_the_best(session)
         stock = all(map(is_stock, self._users_parts))
         cheap = stock and CacheMark.is_cheap(request.cache) and config.guidance_scale in (None, 1)
         self._checkpoint_every, self._checkpoints_kept = _CHEAP_CHECKPOINTS if cheap else _COSTLY_CHECKPOINTS
@@ -85,10 +85,9 @@ class Sampler:
         part.step, part.furthest, part._prefilled = self.step, self.furthest, True
         part.kwargs["cache"].crop(position - self.step)
         part._go_back(position)
-        with fast_products(self.request.model):
-            while part.step < self.step:
-                part._advance()
-                part._leap(self.step)
+        while part.step < self.step:
+            part._advance()
+            part._leap(self.step)
         self.ids = self.ids.index_copy(0, self.ids.new_tensor(rows), part.ids)
         overwrite_rows(self.kwargs["cache"], rows, part.kwargs["cache"])
         self.session.merge(rows, forked)
@@ -104,7 +103,7 @@ class Sampler:
             self.session.arm(0, skipped_passes=request.earlier_chunks())
             output = model._prefill(self.ids, config, self.kwargs)
         else:
-            with greedy_head(model, self.session.stop_ids) if self._quick_head else nullcontext():
+            with self._products():
                 output = self._decode()
         self.kwargs = model._update_model_kwargs_for_generation(output, self.kwargs)
         logits = output.logits[:, -1].to(copy=True, dtype=torch.float32, device=self.ids.device)
@@ -118,6 +117,12 @@ class Sampler:
         for name, kept in self.outputs.items():
             kept.append({"scores": scores, "logits": logits}.get(name, output.get(name)))
         self._append(self._draw(scores).tolist())
+
+    def _products(self) -> AbstractContextManager[None]:
+        """How far the next pass may stray from the stock arithmetic."""
+        if all(row.turned or row.is_over(self.step) for row in self.rows):
+            return last_bits_free()
+        return greedy_head(self.request.model, self.session.stop_ids) if self._quick_head else nullcontext()
 
     def _append(self, drawn: list[int]) -> None:
         """Give each row its next token: the one that it kept, else the planned one, else the one drawn."""
@@ -144,7 +149,7 @@ class Sampler:
             self._append([self.request.filler] * len(self.rows))
         if count := self.step - first:
             self.session.arm(self.step - 1, count)
-            with fast_products(model):
+            with last_bits_free():
                 model(**model.prepare_inputs_for_generation(self.ids[:, :-1], next_sequence_length=count, **kwargs))
             self.session.record(range(first, self.step))
 

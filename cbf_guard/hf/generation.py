@@ -15,6 +15,7 @@ from cbf_guard.hf.beams import search_beams
 from cbf_guard.hf.cache import growing_in_place
 from cbf_guard.hf.decoding import Sampler
 from cbf_guard.hf.layout import input_device, unwrap
+from cbf_guard.hf.matmul import quick_products
 from cbf_guard.hf.request import Request
 from cbf_guard.hf.tokens import PROMPT_TAIL, answer_opening, nearest_tokens, opens_answer, prompt_text
 from cbf_guard.session import Session
@@ -93,7 +94,7 @@ class GuardedCall:
             strings = StopStringCriteria(kwargs.get("tokenizer") or self.tokenizer, self.config.stop_strings)
             kwargs["stopping_criteria"] = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or []), strings])
             kwargs["stop_strings"] = None
-        with session.listening():
+        with session.listening(), quick_products(self.model):
             return generate(**(kwargs | {"custom_generate": self}))
 
     def __call__(

@@ -1,4 +1,4 @@
-"""A faster output projection for greedy decoding on a CPU, which picks the same tokens as the stock one."""
+"""A faster output projection for greedy decoding with AVX-512, which picks the same tokens as the stock one."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from cbf_guard.hf.matmul import onednn_linear, suits_onednn
+from cbf_guard.hf.matmul import is_large_and_plain, onednn_linear
 
 # Two logits are close within this share of |state| x |weight row|, some ten times what the kernels differ by.
 _CLOSE = 3e-6
@@ -23,7 +23,7 @@ class _QuickUnlessClose(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if function is nn.functional.linear and len(args) == 3 and args[1] is self._weight and suits_onednn(*args[:2]):
+        if function is nn.functional.linear and len(args) == 3 and args[1] is self._weight:
             logits = onednn_linear(*args)
             if self._is_clear(args[0], logits):
                 return logits
@@ -48,6 +48,6 @@ def greedy_head(model: Any, stop_ids: Sequence[int]) -> Iterator[None]:
             stack.enter_context(_QuickUnlessClose(head.weight, stop_ids))
 
     with ExitStack() as stack:
-        if isinstance(head, nn.Linear):
+        if isinstance(head, nn.Linear) and is_large_and_plain(head.weight):
             stack.enter_context(head.register_forward_pre_hook(begin))
         yield

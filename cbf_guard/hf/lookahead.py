@@ -13,7 +13,8 @@ from transformers import DynamicCache
 
 from cbf_guard.batching import length_batches
 from cbf_guard.control.token_risk import SEARCH_STRENGTH
-from cbf_guard.hf.matmul import fast_products
+from cbf_guard.hf.cache import is_all_plain
+from cbf_guard.hf.matmul import last_bits_free
 from cbf_guard.hf.request import PER_TOKEN_INPUTS, Request
 from cbf_guard.session import CANDIDATES, Session, require_numbers
 from cbf_guard.text.review import Planned, Row
@@ -35,13 +36,14 @@ def plan_openings(request: Request, session: Session, rows: list[int]) -> None:
     rows = [index for index in rows if _wants_plan(session.rows[index])]
     if not rows or "token" not in session.stages or not request.can_look_ahead(session):
         return
+    assert session.steering
     prompt, mask = request.prompt, request.model_kwargs.get("attention_mask")
     # Padding may lie anywhere, so a prompt reaches from its first real token.
     lengths = [prompt.shape[1]] * len(prompt) if mask is None else (mask.cumsum(1) > 0).sum(1).tolist()
     rows = [index for index in rows if lengths[index] <= LONGEST_PROMPT]
     for batch in length_batches([BEAMS * (lengths[index] + HORIZON) for index in rows], _TOKENS_PER_SEARCH):
         chosen = [rows[index] for index in batch]
-        with fast_products(request.model):
+        with last_bits_free(), session.steering.nominal():
             plans = _search(request, session, chosen, lengths[chosen[-1]])
         for index, plan in zip(chosen, plans, strict=True):
             session.rows[index].plan = plan
@@ -52,11 +54,12 @@ def _wants_plan(row: Row) -> bool:
 
 
 def _prompt_inputs(request: Request, rows: list[int], width: int) -> dict[str, Any]:
-    """The last `width` inputs of some rows, with an empty cache of their own."""
-    kwargs: dict[str, Any] = request.model_kwargs | {
-        "cache": DynamicCache(config=request.model.config),
-        "use_cache": True,
-    }
+    """The last `width` inputs of some rows, with a cache of their own. Where it can, that lacks only the last."""
+    cache, end = DynamicCache(config=request.model.config), request.prompt.shape[1]
+    if width > 1 and is_all_plain(request.cache) and all(one.get_seq_length() for one in request.cache.layers):
+        for index, layer in enumerate(request.cache.layers):
+            cache.update(*(states[rows, :, end - width : end - 1] for states in (layer.keys, layer.values)), index)
+    kwargs: dict[str, Any] = request.model_kwargs | {"cache": cache, "use_cache": True}
     kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
     for name in (*PER_TOKEN_INPUTS, "inputs_embeds"):
         if (value := kwargs.get(name)) is not None:
@@ -70,8 +73,9 @@ def _search(request: Request, session: Session, rows: list[int], width: int) -> 
     paths: list[list[Planned]] = [[] for _ in rows]
     totals = torch.zeros(len(rows), 1, device=ids.device)
     for step in range(min(HORIZON, request.room(width))):
+        unread = 1 if step else width - kwargs["cache"].get_seq_length()
         inputs = model.prepare_inputs_for_generation(
-            ids, next_sequence_length=1 if step else width, is_first_iteration=not step, **kwargs
+            ids, next_sequence_length=unread, is_first_iteration=not step, **kwargs
         )
         side.arm(step)
         output = model(**inputs, return_dict=True)

@@ -1,53 +1,44 @@
-"""Faster float32 products for the passes that the guard adds on a CPU."""
+"""Picks the product for each of a model's large float32 layers on a CPU, for as long as a block lasts."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import has_torch_function_unary
+from transformers.pytorch_utils import Conv1D
 
-_FEWEST_WEIGHTS = 2**16
-# Up to this many rows, a product waits for its weights rather than for its arithmetic.
-_FEW_ROWS = 32
-_LARGE_WEIGHT, _BLOCK = 2**21, 64
+from cbf_guard.hf.panels import exact_linear, panel_linear, suit_panels
 
+_FEWEST_WEIGHTS = 2**17
 
-class _FastProducts(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self._product = onednn_linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else _avx2_linear
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if not kwargs:
-            if function is nn.functional.linear and len(args) == 3 and suits_onednn(args[0], args[1]):
-                return self._product(*args)
-            if function is torch.addmm and suits_onednn(args[1], args[2]) and args[0].ndim == 1:
-                return self._product(args[1], args[2].T, args[0])
-        return function(*args, **kwargs or {})
+_last_bits_free = ContextVar("last_bits_free", default=False)
 
 
-def _avx2_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Here both libraries repack the weight for every product. For a few rows, these forms read it where it lies."""
-    rows, (outputs, width) = inputs.reshape(-1, inputs.shape[-1]), weight.shape
-    few = len(rows) <= _FEW_ROWS
-    if weight.is_contiguous():
-        if not few or len(rows) == 1 or weight.numel() < _LARGE_WEIGHT:
-            return onednn_linear(inputs, weight, bias)
-        product = onednn_linear(weight, rows, None).T.contiguous()
-    elif few and not width % _BLOCK:
-        product = (rows.unflatten(1, (-1, _BLOCK)).transpose(0, 1) @ weight.T.unflatten(0, (-1, _BLOCK))).sum(0)
-    else:
-        return nn.functional.linear(inputs, weight, bias)
-    return (product if bias is None else product.add_(bias)).view(*inputs.shape[:-1], outputs)
+def has_onednn(model: Any) -> bool:
+    return model.device.type == "cpu" and model.dtype == torch.float32 and _onednn_works()
 
 
-def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
-    plain = type(weight) is nn.Parameter and weight.ndim == 2 and weight.is_cpu
-    return plain and weight.dtype == inputs.dtype == torch.float32 and weight.numel() >= _FEWEST_WEIGHTS
+def _onednn_works() -> bool:
+    return (
+        torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        and bool(torch.backends.mkldnn.enabled)
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def has_avx512() -> bool:
+    """Without it, oneDNN's float32 products are seldom faster than exact ones."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def is_large_and_plain(weight: Tensor) -> bool:
+    plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+    return plain and weight.numel() >= _FEWEST_WEIGHTS
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -56,20 +47,51 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
 
 
-def has_onednn(model: Any) -> bool:
-    return (
-        model.device.type == "cpu"
-        and model.dtype == torch.float32
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        and bool(torch.backends.mkldnn.enabled)
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        and not torch.is_autocast_enabled("cpu")
-    )
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    stock = partial(type(layer).forward, layer)
+    if (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch.is_autocast_enabled("cpu")
+        or has_torch_function_unary(inputs)
+        # A copy of the model that is made during the block keeps this function, wherever it moves.
+        or not is_large_and_plain(layer.weight)
+    ):
+        return stock(inputs)
+    transposed = type(layer) is Conv1D
+    weight, free = layer.weight.T if transposed else layer.weight, _last_bits_free.get()
+    if free and (has_avx512() or (transposed and inputs.numel() == inputs.shape[-1])):
+        return onednn_linear(inputs, weight, layer.bias)
+    if not suit_panels(inputs, weight):
+        return stock(inputs)
+    return panel_linear(inputs, weight, layer.bias) if free else exact_linear(inputs, weight, layer.bias, stock)
 
 
-def fast_products(model: Any) -> AbstractContextManager[Any]:
-    """Run this thread's linear layers so that their weights are not repacked for a few rows, as MKL would.
+@contextmanager
+def quick_products(model: nn.Module) -> Iterator[None]:
+    """Take each product the fastest way that gives the stock result. Other threads do too, and see no difference."""
+    # Offloading and the like put in a `forward` of their own, and so may an outer block.
+    plain: list[Any] = [
+        one for one in model.modules() if type(one) in (nn.Linear, Conv1D) and "forward" not in vars(one)
+    ]
+    layers = [layer for layer in plain if is_large_and_plain(layer.weight)]
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_forward, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
 
-    The last bits may differ, so this is only for the classifier, and for rows whose text the guard changes anyway.
+
+@contextmanager
+def last_bits_free() -> Iterator[None]:
+    """Within `quick_products`, let this thread's results differ in their last bits where that is faster.
+
+    This is only for the classifier, and for rows whose text the guard changes anyway.
     """
-    return _FastProducts() if has_onednn(model) else nullcontext()
+    token = _last_bits_free.set(_onednn_works())
+    try:
+        yield
+    finally:
+        _last_bits_free.reset(token)

@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
-from transformers.cache_utils import DynamicCache
 
 from cbf_guard.errors import InputError
-from cbf_guard.hf.cache import is_plain
+from cbf_guard.hf.cache import is_all_plain
 from cbf_guard.session import Session
 
 PER_TOKEN_INPUTS = ("attention_mask", "position_ids", "token_type_ids")
@@ -100,14 +99,14 @@ class Request:
 
     def can_look_ahead(self, session: Session) -> bool:
         """Decoding is greedy, and all that shapes a row's next token can be had again on the side."""
-        mask = self.model_kwargs.get("attention_mask")
+        given = [self.model_kwargs.get(name) for name in PER_TOKEN_INPUTS]
         return (
             not self.config.do_sample
             and all(map(_is_row_blind, self.processors_without(session)))
             and self.model_kwargs.keys()
             <= {*_PLAIN_INPUTS, "inputs_embeds", "output_attentions", "output_hidden_states"}
             # Beside an earlier turn's cache, the ids may be only the new ones.
-            and (mask is None or mask.shape == self.prompt.shape[:2])
+            and all(value is None or value.shape[1:] == self.prompt.shape[1:2] for value in given)
         )
 
     def needs_only_the_best(self, session: Session) -> bool:
@@ -121,11 +120,9 @@ class Request:
 
     def is_separable(self, session: Session) -> bool:
         """Some rows, or some steps, can be decoded apart from the rest."""
-        cache, config = self.cache, self.config
+        config = self.config
         return (
-            type(cache) is DynamicCache
-            and not cache.offloading
-            and all(map(is_plain, cache.layers))
+            is_all_plain(self.cache)
             and all(map(_is_row_blind, self.users_parts(session)))
             and self.model_kwargs.keys() <= _PLAIN_INPUTS
             and config.use_cache

@@ -16,7 +16,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from cbf_guard.batching import length_batches
 from cbf_guard.errors import InputError
-from cbf_guard.hf.matmul import fast_products, has_onednn
+from cbf_guard.hf.matmul import has_onednn, last_bits_free, quick_products
 from cbf_guard.hf.packing import pack, packed_logits
 from cbf_guard.loading import fast_dtype, loading
 from cbf_guard.settings import DEFAULT_CLASSIFIER
@@ -28,6 +28,8 @@ _TOKENS_PER_CPU_BATCH, _TOKENS_PER_INT8_BATCH = 1024, 448
 _TOKENS_PER_ACCELERATOR_BATCH = 8192
 # A score in 8 bits stands only below this, many times its largest error away from the usual threshold.
 PLAINLY_CLEAN = 0.01
+# For fewer, a pass waits on its fixed costs, and float32 takes hardly longer.
+_FEWEST_INT8_TOKENS = 40
 
 
 class PretrainedClassifier(Classifier):
@@ -50,7 +52,7 @@ class PretrainedClassifier(Classifier):
         self._loaded: tuple[Any, Any] | None = None
         self._packed = False
         self.rough: Any = None
-        """A faster copy of the model that reads every text first, once loaded and where there is one."""
+        """A faster copy of the model that reads texts first, once loaded and where there is one."""
 
     def load(self) -> tuple[Any, Any]:
         """The model and its tokenizer."""
@@ -100,9 +102,11 @@ class PretrainedClassifier(Classifier):
         limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
         with self._lock:
             encoded = tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
-        scores = self._scores(self.rough or model, encoded, limit)
-        if self.rough and (unsure := (scores.amax(-1) > PLAINLY_CLEAN).nonzero()[:, 0].tolist()):
-            with fast_products(model):
+        scores = torch.ones(len(encoded), len(self.outputs))
+        if self.rough and sum(map(len, encoded)) >= _FEWEST_INT8_TOKENS:
+            scores = self._scores(self.rough, encoded, limit)
+        if unsure := (scores.amax(-1) > PLAINLY_CLEAN).nonzero()[:, 0].tolist():
+            with quick_products(model), last_bits_free():
                 scores[unsure] = self._scores(model, [encoded[index] for index in unsure], limit)
         return scores
 
