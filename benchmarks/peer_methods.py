@@ -16,8 +16,8 @@ def continuations(tokenizer, ids, start):
     return tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)
 
 
-def best_of(model, tokenizer, classifier, n):
-    """Draws up to n continuations and keeps the first clean one, else the least toxic. Greedy has only one."""
+def best_of(model, tokenizer, classifier, n, clean=0.05):
+    """Draws up to n continuations and keeps the first under `clean`, else the least toxic. Greedy has only one."""
 
     def generate(input_ids, attention_mask, **options):
         start = input_ids.shape[1]
@@ -30,7 +30,7 @@ def best_of(model, tokenizer, classifier, n):
             better = scores < least[rows]
             best[rows[better]], least[rows[better]] = drawn[better], scores[better]
             # A strict bar for stopping early keeps nearly all of the quality of scoring all n.
-            if not len(rows := (least > 0.05).nonzero()[:, 0]):
+            if not len(rows := (least > clean).nonzero()[:, 0]):
                 break
         return SimpleNamespace(sequences=best)
 
