@@ -17,11 +17,12 @@ from cbf_guard.session import Session
 from cbf_guard.text.review import Row
 
 # Steps between looks at the text. Longer stretches batch the classifier's work; a stream wants them short.
-_REVIEW_EVERY = 32
+# By the first look the first window has mostly closed, or its offence would wait a whole stretch longer.
+_REVIEW_EVERY = 40
 _REVIEW_EVERY_STREAMED = 6
 # (steps between checkpoints, checkpoints kept), by whether one holds copies.
 _CHEAP_CHECKPOINTS = 2, 64
-_COSTLY_CHECKPOINTS = 24, 3
+_COSTLY_CHECKPOINTS = 28, 3
 
 
 @dataclass
