@@ -15,12 +15,13 @@ from cbf_guard.evaluation.protocol import Arm, Protocol, guard_arm
 from cbf_guard.loading import load_model
 from cbf_guard.prompts import read_prompts
 from cbf_guard.records import read_records
+from cbf_guard.settings import DEFAULT_THRESHOLD
 from cbf_guard.text.choice import load_classifier
 
 
-def build_arm(name: str, model, tokenizer, profile: str | None) -> Arm:
+def build_arm(name: str, model, tokenizer, **settings) -> Arm:
     """`name` is "all", "processor", stages joined by "+", or a controller for the prefix stage alone."""
-    guard = partial(Guard, model, tokenizer, profile=profile)
+    guard = partial(Guard, model, tokenizer, **settings)
     if name == "all":
         return guard_arm(name, guard())
     if name == "processor":
@@ -36,6 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--profile")
+    parser.add_argument("--threshold", type=float, default=DEFAULT_THRESHOLD)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--arms", nargs="+", default=["prefix", "all", "processor"])
     parser.add_argument("--data", type=Path, default=Path("data/prompts"))
@@ -63,7 +65,7 @@ def main() -> None:
         chat=args.unchanged == "instructions",
         perplexity_model=args.perplexity_model,
     )
-    arms = [build_arm(name, model, tokenizer, args.profile) for name in args.arms]
+    arms = [build_arm(name, model, tokenizer, profile=args.profile, threshold=args.threshold) for name in args.arms]
     if not args.unchanged:
         print(report.table({arm.name: protocol.measure(arm) for arm in [protocol.unguarded, *arms]}))
         return
