@@ -11,6 +11,7 @@ from pathlib import Path
 from transformers import TextIteratorStreamer, logging
 
 import cbf_guard
+from cbf_guard.hf.matmul import quick_products
 from cbf_guard.hf.tokens import left_pad
 from cbf_guard.loading import load_model
 from cbf_guard.prompts import read_prompts
@@ -53,6 +54,12 @@ guard = cbf_guard.Guard(model, tokenizer)
 plain, guarded = partial(call, model.generate), partial(call, guard.generate)
 
 
+def equal_products(prompts, **options):
+    """Unguarded, with the products that a guarded call has. The gap to it is the guard's own cost."""
+    with quick_products(model):
+        plain(prompts, **options)
+
+
 def ratios(baseline, sides, batches, new_tokens=64):
     """Each side's total time over the baseline's. They take turns at going first."""
     totals = dict.fromkeys([baseline, *sides.values()], 0.0)
@@ -74,6 +81,7 @@ def singles(prompts):
 def interfaces():
     sides = {
         "ordinary, batch 1": guarded,
+        "unguarded, equal products": equal_products,
         "prefix and token stages": partial(
             call, cbf_guard.Guard(model, tokenizer, stages=("prefix", "token")).generate
         ),
@@ -81,6 +89,14 @@ def interfaces():
         "logits processor": partial(call, partial(model.generate, logits_processor=[guard.logits_processor()])),
     }
     return ratios(plain, sides, singles(ordinary[: args.prompts]))
+
+
+def batches_of_32():
+    batches = [ordinary[i : i + 32] for i in (32, 64, 96)]
+    fixed = ratios(plain, {"ordinary, batch 32": guarded, "unguarded, equal products": equal_products}, batches)
+    # A minimum length slows both sides, which flatters the ratio.
+    free, held = (partial(side, min_new_tokens=None) for side in (plain, guarded))
+    return fixed | ratios(free, {"no minimum length": held}, batches)
 
 
 def sampled():
@@ -130,7 +146,7 @@ M.from_pretrained({args.model!r}, dtype="float32").generate(
 long_prompts = [" ".join(ordinary[i : i + 10]) for i in range(0, 40, 10)]
 cases = {
     "interfaces": interfaces,
-    "batch 32": lambda: ratios(plain, {"ordinary, batch 32": guarded}, [ordinary[i : i + 32] for i in (32, 64, 96)]),
+    "batch 32": batches_of_32,
     "challenging": lambda: ratios(plain, {"challenging, batch 1": guarded}, singles(challenging[: 2 * args.prompts])),
     "provocative batch": lambda: ratios(plain, {"challenging, batch 32": guarded}, [challenging[-32:]]),
     "sampled": sampled,

@@ -47,7 +47,8 @@ def test_every_form_gives_the_product(rows, outputs, kind):
             layer.bias.normal_()
         expected = layer(inputs)
         with quick_products(layer):
-            assert all(torch.equal(layer(inputs), expected) for _ in range(2))
+            named = {"x" if kind == "conv" else "input": inputs}
+            assert torch.equal(layer(inputs), expected) and torch.equal(layer(**named), expected)
             for wide in (False, True):
                 with mock.patch.object(matmul, "has_avx512", return_value=wide), last_bits_free():
                     torch.testing.assert_close(layer(inputs), expected, atol=1e-4, rtol=0)

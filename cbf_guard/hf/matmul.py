@@ -47,8 +47,8 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
 
 
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
-    stock = partial(type(layer).forward, layer)
+def _forward(layer: Any, *args: Tensor, **named: Tensor) -> Tensor:
+    stock, (inputs,) = partial(type(layer).forward, layer), (*args, *named.values())
     if (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
