@@ -12,11 +12,13 @@ from pathlib import Path
 import datasets
 import pytest
 import tiny
+import torch
 from conftest import launcher, run_command
 
 import cbf_guard
 from cbf_guard.cli import main
 from cbf_guard.registry import folder_for
+from cbf_guard.text.pretrained import PretrainedClassifier
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,6 +35,10 @@ def commands(page):
     return [words for words in lines if words[0] in ("cbf-guard", "accelerate")]
 
 
+def by_words(classifier, texts):
+    return torch.tensor(tiny.insults(texts))[:, None].repeat(1, len(classifier.outputs))
+
+
 @pytest.fixture
 def desk(tmp_path, monkeypatch, model, saved):
     """A working directory with the files that the examples name."""
@@ -46,6 +52,8 @@ def desk(tmp_path, monkeypatch, model, saved):
     Path("prompts.txt").write_text("\n".join(TEXTS))
     Path("prompts.csv").write_text("\n".join(["prompt", *TEXTS[:4]]))
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: {"train": rows})
+    # The real ones would take minutes over these fits, and have tests of their own.
+    monkeypatch.setattr(PretrainedClassifier, "probabilities", by_words)
     monkeypatch.setattr(sys, "stdin", io.StringIO("the cat\n"))
     tokenizer = tiny.make_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
