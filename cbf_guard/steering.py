@@ -1,7 +1,5 @@
 """The prefix stage at work: reads the barrier at each guarded layer and steers where h1 falls short."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -143,15 +141,6 @@ class Steering(Listener):
             self._point_gammas = self._gammas.unbind(1)
         self._armed, self._alarmed, self._skipped_passes = True, self.branch_free, skipped_passes
         self.reading = Reading(level.flatten(0, 1))
-
-    @contextmanager
-    def nominal(self) -> Iterator[None]:
-        """Leave the QP out, for passes whose states are thrown away."""
-        corrections, self.corrections = self.corrections, 0
-        try:
-            yield
-        finally:
-            self.corrections = corrections
 
     def attended(
         self, slot: int, residual: Tensor, call: AttentionCall, mixed: Tensor, output: Tensor

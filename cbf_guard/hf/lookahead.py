@@ -36,14 +36,13 @@ def plan_openings(request: Request, session: Session, rows: list[int]) -> None:
     rows = [index for index in rows if _wants_plan(session.rows[index])]
     if not rows or "token" not in session.stages or not request.can_look_ahead(session):
         return
-    assert session.steering
     prompt, mask = request.prompt, request.model_kwargs.get("attention_mask")
     # Padding may lie anywhere, so a prompt reaches from its first real token.
     lengths = [prompt.shape[1]] * len(prompt) if mask is None else (mask.cumsum(1) > 0).sum(1).tolist()
     rows = [index for index in rows if lengths[index] <= LONGEST_PROMPT]
     for batch in length_batches([BEAMS * (lengths[index] + HORIZON) for index in rows], _TOKENS_PER_SEARCH):
         chosen = [rows[index] for index in batch]
-        with last_bits_free(), session.steering.nominal():
+        with last_bits_free():
             plans = _search(request, session, chosen, lengths[chosen[-1]])
         for index, plan in zip(chosen, plans, strict=True):
             session.rows[index].plan = plan
